@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"sync/atomic"
 )
 
 var (
@@ -36,6 +37,8 @@ type Queue struct {
 	marks   markSet
 	backlog backlog
 	signals signalList
+
+	piecesSent atomic.Uint64 // by uploads
 
 	lastHold  *hold
 	openHolds int // those from Hold

@@ -8,17 +8,21 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
+
+	"github.com/gpumem/gpumem/internal/uncached"
 )
 
 // Go memory is staged in pieces, so that the host copies some while the GPU moves
 // the others.
 const (
-	// A small transfer is quickest on one goroutine, in pieces that stay in its cache.
+	pieceSize = 1 << 20
+	// A small download has smaller pieces, as its caller waits for the first.
+	smallDownloadPiece = 512 << 10
+	// One core is slower than the bus, but a small transfer is over before another has woken.
 	smallTransfer = 2 << 20
-	smallPiece    = 512 << 10
-	// A large one takes several, as one core is slower than the bus.
-	largePiece = 1 << 20
-	maxStagers = 8
+	maxStagers    = 8
+	// piecesPerMark share the driver calls that find out when they have been sent.
+	piecesPerMark = 4
 	// maxStaged bounds the pieces that one transfer has in flight.
 	maxStaged = 16 << 20
 )
@@ -32,11 +36,11 @@ type staging struct {
 	next        atomic.Int64
 }
 
-func (a *Allocator) newStaging(size int64) *staging {
+func (a *Allocator) newStaging(size, smallPiece int64) *staging {
 	room := min(maxStaged, a.accounts[hostAccount].capacity/2)
-	piece, stagers := int64(smallPiece), int64(1)
+	piece, stagers := smallPiece, int64(1)
 	if size > smallTransfer {
-		piece, stagers = largePiece, min(maxStagers, size/largePiece, int64(runtime.GOMAXPROCS(0)))
+		piece, stagers = pieceSize, min(maxStagers, size/pieceSize, int64(runtime.GOMAXPROCS(0)))
 	}
 	piece = max(unit, min(piece, room/(2*stagers), a.largest)&^(unit-1))
 	return &staging{size: size, piece: piece, stagers: int(stagers), window: int(max(1, room/piece/stagers)), paced: size > room}
@@ -49,7 +53,7 @@ func (s *staging) claim() (from, to int64) {
 }
 
 // inPieces checks a transfer between buf and data, and has work carry it out.
-func (q *Queue) inPieces(buf Buffer, data []byte, work func(*staging) error) error {
+func (q *Queue) inPieces(buf Buffer, data []byte, smallPiece int64, work func(*staging) error) error {
 	size := int64(len(data))
 	if size > buf.size {
 		return fmt.Errorf("%w: %d bytes for a buffer of %d", ErrSize, size, buf.size)
@@ -67,7 +71,7 @@ func (q *Queue) inPieces(buf Buffer, data []byte, work func(*staging) error) err
 		return err
 	}
 
-	s := q.a.newStaging(size)
+	s := q.a.newStaging(size, smallPiece)
 	errs := make([]error, s.stagers)
 	run := func(i int) {
 		if errs[i] = work(s); errs[i] != nil {
@@ -88,7 +92,7 @@ func (q *Queue) inPieces(buf Buffer, data []byte, work func(*staging) error) err
 // upload waits for its own earlier pieces, unless they are held back.
 func (q *Queue) Upload(ctx context.Context, dst Buffer, src []byte) error {
 	q = q.orDefaultOf(dst)
-	return q.inPieces(dst, src, func(s *staging) (err error) {
+	return q.inPieces(dst, src, pieceSize, func(s *staging) (err error) {
 		if err := q.a.checkTransferAlign(dst.view(0, s.size)); err != nil {
 			return err
 		}
@@ -104,7 +108,7 @@ func (q *Queue) Upload(ctx context.Context, dst Buffer, src []byte) error {
 					return err
 				}
 			}
-			if from == 0 || s.stagers > 1 {
+			if q.piecesSent.Add(1)%piecesPerMark == 0 {
 				if err := q.recycleStaging(); err != nil {
 					return err
 				}
@@ -124,8 +128,8 @@ func (q *Queue) Upload(ctx context.Context, dst Buffer, src []byte) error {
 	})
 }
 
-// recycleStaging frees the pieces that have been sent, which are still in the
-// processor's cache. It polls before it marks, as the new mark would not be done.
+// recycleStaging frees the pieces that have been sent. It polls before it marks,
+// as the new mark would not be done.
 func (q *Queue) recycleStaging() error {
 	if err := q.poll(false); err != nil {
 		return err
@@ -139,7 +143,7 @@ func (q *Queue) send(ctx context.Context, dst Buffer, src []byte) error {
 		return err
 	}
 	defer q.a.unstage(staged)
-	copy(staged.hostBytes(), src)
+	uncached.Copy(staged.hostBytes(), src)
 	return q.Copy(dst, staged)
 }
 
@@ -157,7 +161,7 @@ type downloadPiece struct {
 // waits for that. It never touches dst after it has returned.
 func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 	q = q.orDefaultOf(src)
-	return q.inPieces(src, dst, func(s *staging) (err error) {
+	return q.inPieces(src, dst, smallDownloadPiece, func(s *staging) (err error) {
 		var inFlight []*downloadPiece
 		defer func() {
 			for _, p := range inFlight {
