@@ -96,7 +96,7 @@ func New(dev Device, opts Options) (*Allocator, error) {
 	if info.MaxChunk != 0 {
 		a.largest = info.MaxChunk
 	}
-	if a.resident, err = newResidencySet(dev, opts.Residency); err != nil {
+	if a.resident, err = residency.New(residencyOf(dev), opts.Residency); err != nil {
 		return nil, err
 	}
 	if info.PageSize != 0 && a.resident == nil && !opts.NoPageMapping {
@@ -115,19 +115,12 @@ var errNoAllocator = fmt.Errorf("%w: no allocator", ErrInvalid)
 // valid reports whether a came from New.
 func (a *Allocator) valid() bool { return a != nil && a.dev != nil }
 
-// newResidencySet returns nil if dev has none, or if it is switched off.
-func newResidencySet(dev Device, opts residency.Options) (*residency.Set, error) {
-	resident, ok := dev.(Resident)
-	if !ok || opts.Off {
-		return nil, nil
+// residencyOf returns what opens a native residency set on dev.
+func residencyOf(dev Device) func() (residency.Driver, error) {
+	if resident, ok := dev.(Resident); ok {
+		return resident.NewResidencySet
 	}
-	driver, err := resident.NewResidencySet()
-	if errors.Is(err, errors.ErrUnsupported) {
-		return nil, nil
-	} else if err != nil {
-		return nil, fmt.Errorf("creating a residency set: %w", err)
-	}
-	return residency.New(driver, opts), nil
+	return func() (residency.Driver, error) { return nil, errors.ErrUnsupported }
 }
 
 func (a *Allocator) start() (err error) {

@@ -9,6 +9,9 @@ import (
 // A Buffer is a handle to memory: a small value, to be copied freely. Every
 // call that takes one checks that it is still live, so a late or second free
 // cannot harm the memory's next owner. The zero Buffer is empty.
+//
+// Copies of one Buffer are equal, so it can be a map key. Two that were obtained
+// separately may differ although they name the same memory.
 type Buffer struct {
 	// Four words, so that the compiler keeps it in registers.
 	block *block

@@ -32,7 +32,7 @@ type Leak struct {
 
 func (e *LeakError) Error() string {
 	var s strings.Builder
-	fmt.Fprintf(&s, "gpumem: closed with %d live buffers of %s in all", e.Buffers, bytesize.Format(e.Bytes))
+	fmt.Fprintf(&s, "gpumem: closed with live buffers: %d, of %s in all", e.Buffers, bytesize.Format(e.Bytes))
 	for _, l := range e.Leaks {
 		if l.Stack != nil {
 			fmt.Fprintf(&s, "\n%d bytes at %#x%s", l.Size, l.Addr, formatStack(l.Stack))

@@ -92,7 +92,7 @@ func TestGuardsCatchAnOverrun(t *testing.T) {
 func TestGuardsWaitForEveryQueueThatUsedTheBuffer(t *testing.T) {
 	eachDebug(t, alloc.DebugGuards|alloc.DebugPoison, "guards,poison", func(t *testing.T, r debugRig) {
 		buf, other := r.alloc(nil, 512), r.queue()
-		r.ok(r.Use(buf, other))
+		r.ok(r.Use(other, buf))
 		r.scribble(other, buf.Addr(), 513)
 		assert.ErrorAs(t, r.Free(buf), new(*alloc.OverrunError))
 	})

@@ -8,7 +8,7 @@ import (
 
 // A Device is a driver's view of one GPU. It makes driver calls and has no
 // allocation policy. Programs open one from a back end and pass it to [New];
-// only the author of a back end needs the types in this file.
+// only the author of a back end calls or implements its methods.
 //
 // Every method must work from any goroutine, concurrently, and leave the
 // calling thread as it found it. Errors wrap [ErrOutOfMemory] when the driver
@@ -16,11 +16,12 @@ import (
 // be known, and [errors.ErrUnsupported] for what the device cannot do.
 //
 // A Device may also implement [Mapper], [Importer], [Resident] and [Meter].
-// No interface of this package will gain a method; their structs may gain fields.
+// A type that embeds a Device hides those, unless it forwards them.
 type Device interface {
 	// Info describes the device. Its result never changes.
 	Info() Info
-	// NewChunk takes memory from the driver.
+	// NewChunk takes memory from the driver. A kind that the device does not
+	// know is unsupported, as later releases may add kinds.
 	NewChunk(ChunkConfig) (Chunk, error)
 	// FreeChunk gives back a chunk that no unfinished work uses. If it fails,
 	// the chunk is still held.
@@ -35,6 +36,8 @@ type Device interface {
 
 // Info describes a [Device].
 type Info struct {
+	_ extensible
+
 	Backend string // such as "cuda"
 	Name    string // such as "NVIDIA H100"
 
@@ -80,6 +83,8 @@ func (k Kind) String() string {
 
 // ChunkConfig asks a [Device] for a [Chunk].
 type ChunkConfig struct {
+	_ extensible
+
 	Size int64 // positive, and at most Info.MaxChunk
 	Kind Kind
 }
@@ -106,6 +111,8 @@ type Span struct {
 
 // StreamConfig asks a [Device] for a [Stream]. The zero value creates a queue.
 type StreamConfig struct {
+	_ extensible
+
 	// Default asks for the device's default queue, which the device keeps and
 	// which closing the Stream does not destroy.
 	Default bool
@@ -191,9 +198,10 @@ type Resident interface {
 	NewResidencySet() (residency.Driver, error)
 }
 
-// A Meter is a [Device] that can read the driver's own count of free memory.
+// A Meter is a [Device] that can say how much of its memory is free.
 type Meter interface {
-	// FreeMemory returns the bytes that no process holds.
+	// FreeMemory returns the free bytes, as far as the driver can tell. Not every
+	// driver counts what other processes hold.
 	FreeMemory() (int64, error)
 }
 

@@ -18,13 +18,17 @@
 //
 // Allocating memory that the same queue freed, or that is known to be finished,
 // takes one mutex and makes no driver call and no Go heap allocation. Nor does a
-// free. Nothing slow runs under that mutex, so the counters in [Stats] are exact
-// and a stalled driver call does not delay these calls.
+// free, unless [Options.Debug] is set. Nothing slow runs under that mutex, so the
+// counters in [Stats] are exact and a stalled driver call does not delay these calls.
 //
 // # Running out
 //
-// Before a request fails with an [OutOfMemoryError], the allocator takes the
-// frees that have finished, moves idle pages, releases idle chunks, makes the
-// queue wait on the device for the frees of other queues, waits for them on the
-// host, and asks the callbacks of [Allocator.OnPressure], in that order.
+// Before a request fails with an [OutOfMemoryError], the allocator uses all the
+// memory that is idle or that waiting for submitted work can free, and then asks
+// the callbacks of [Allocator.OnPressure].
+//
+// # Closing
+//
+// [Allocator.Close] also ends its queues, events, pools and graphs. Closing
+// anything that is closed already does nothing; other calls return [ErrClosed].
 package alloc

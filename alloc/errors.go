@@ -3,6 +3,8 @@ package alloc
 import (
 	"errors"
 	"fmt"
+
+	"github.com/gpumem/gpumem/internal/sentinel"
 )
 
 // The causes of failure, for [errors.Is]. What a device cannot do is reported
@@ -10,8 +12,8 @@ import (
 var (
 	// ErrOutOfMemory is matched by every [OutOfMemoryError].
 	ErrOutOfMemory = errors.New("gpumem: out of memory")
-	// ErrClosed reports the use of something that was closed or released.
-	ErrClosed = errors.New("gpumem: closed")
+	// ErrClosed reports the use of something that was closed.
+	ErrClosed = sentinel.ErrClosed
 	// ErrUnavailable reports a missing driver or device.
 	ErrUnavailable = errors.New("gpumem: device unavailable")
 	// ErrDeviceLost reports a fault after which the device does no more work.
@@ -23,7 +25,7 @@ var (
 	ErrPanic = errors.New("gpumem: callback panicked")
 
 	// ErrInvalid reports a bad argument. The errors below match it too.
-	ErrInvalid = errors.New("gpumem: invalid argument")
+	ErrInvalid = sentinel.ErrInvalid
 	// ErrSize reports a size or range that is negative, overflows or is out of bounds.
 	ErrSize = fmt.Errorf("%w: bad size", ErrInvalid)
 	// ErrTooLarge reports a size above the device's largest allocation.
@@ -35,3 +37,11 @@ var (
 	// ErrForeign reports a buffer, queue or pool of another allocator.
 	ErrForeign = fmt.Errorf("%w: belongs to another allocator", ErrInvalid)
 )
+
+// unlessClosed is for Close methods: closing what is closed already does nothing.
+func unlessClosed(err error) error {
+	if errors.Is(err, ErrClosed) {
+		return nil
+	}
+	return err
+}

@@ -6,10 +6,10 @@ import (
 	"fmt"
 )
 
-// An Event is a place in a queue's work. It keeps the queue alive until it is released.
+// An Event is a place in a queue's work. It keeps the queue alive until it is closed.
 type Event struct {
-	queue    *Queue
-	released bool
+	queue  *Queue
+	closed bool
 
 	// ready, if not nil, is closed once the work before the event has been
 	// submitted; at and err may be read from then on.
@@ -91,24 +91,20 @@ func (e *Event) Wait(ctx context.Context) error {
 	return e.queue.await(ctx, e.at.epoch)
 }
 
-// Release gives e up. Waits that were queued on it stay in force. A second
-// call returns [ErrClosed].
-func (e *Event) Release() error {
+// Close gives e up. Waits that were queued on it stay in force.
+func (e *Event) Close() error {
 	if e == nil || e.queue == nil {
 		return errNoEvent
 	}
 	q, a := e.queue, e.queue.a
 	a.mu.Lock()
-	twice, sealed := e.released, q.sealed
+	twice, sealed := e.closed, q.sealed
 	if !twice {
-		e.released = true
+		e.closed = true
 		q.unrefLocked()
 	}
 	a.mu.Unlock()
-	if twice {
-		return errEventReleased
-	}
-	if a.enter() != nil {
+	if twice || a.enter() != nil {
 		return nil
 	}
 	defer a.leave()
@@ -121,8 +117,8 @@ func (e *Event) Release() error {
 }
 
 var (
-	errNoEvent       = fmt.Errorf("%w: no event", ErrInvalid)
-	errEventReleased = fmt.Errorf("%w: the event", ErrClosed)
+	errNoEvent     = fmt.Errorf("%w: no event", ErrInvalid)
+	errEventClosed = fmt.Errorf("%w: the event", ErrClosed)
 )
 
 func (e *Event) check() error {
@@ -131,8 +127,8 @@ func (e *Event) check() error {
 	}
 	e.queue.a.mu.Lock()
 	defer e.queue.a.mu.Unlock()
-	if e.released {
-		return errEventReleased
+	if e.closed {
+		return errEventClosed
 	}
 	return e.queue.a.err
 }

@@ -53,7 +53,7 @@ func Example_twoGPUs() {
 	defer func() { check(a1.Free(dst)) }()
 	check(q0.Upload(ctx, src, []byte("hello")))
 	uploaded := must(q0.Record())
-	defer func() { check(uploaded.Release()) }()
+	defer func() { check(uploaded.Close()) }()
 
 	check(q1.Wait(uploaded))
 	check(q1.Copy(dst, src))

@@ -1,6 +1,7 @@
 package alloc_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
@@ -17,7 +18,7 @@ func ExampleAllocator_OnPressure() {
 	cache := make(chan alloc.Buffer, 2) // any goroutine may run the callback
 	cache <- must(a.Alloc(nil, 32<<20))
 	cache <- must(a.Alloc(nil, 32<<20))
-	remove := a.OnPressure(func(oom *alloc.OutOfMemoryError) (retry bool) {
+	remove := a.OnPressure(func(_ context.Context, oom *alloc.OutOfMemoryError) (retry bool) {
 		select {
 		case oldest := <-cache:
 			fmt.Println("evicting, with", oom.Live>>20, "MiB live")

@@ -258,14 +258,13 @@ func (g *Graph) windDownLocked() {
 }
 
 // Close releases g, ending its capture if need be. It does not wait for launches.
-// A second call returns [ErrClosed].
 func (g *Graph) Close() error {
 	if !g.valid() {
 		return errNoGraph
 	}
 	a := g.queue.a
 	if err := a.enter(); err != nil {
-		return err
+		return unlessClosed(err)
 	}
 	defer a.leave()
 	// A capture that is abandoned may well have failed; that is no news.
@@ -276,7 +275,7 @@ func (g *Graph) Close() error {
 	a.mu.Lock()
 	if g.closed {
 		a.mu.Unlock()
-		return errGraphClosed
+		return nil
 	}
 	g.closed = true
 	for b := range g.retained {

@@ -120,9 +120,10 @@ func TestGraphCaptureRefusesWhatWouldBreakIt(t *testing.T) {
 
 		assert.ErrorIs(t, g.End(), alloc.ErrInvalid)
 		r.ok(g.Close())
-		for _, err := range []error{g.Launch(q), g.Retain(buf), g.Close()} {
+		for _, err := range []error{g.Launch(q), g.Retain(buf)} {
 			assert.ErrorIs(t, err, alloc.ErrClosed)
 		}
+		r.ok(g.Close())
 	})
 }
 

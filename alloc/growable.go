@@ -23,7 +23,8 @@ type growth struct {
 
 // NewGrowable allocates a device-local buffer of at least r.Size bytes, which
 // must not be 0, that can grow to maxSize. Only this first allocation may wait
-// for room. Without page mapping it returns [errors.ErrUnsupported].
+// for room. Without page mapping, or with [Options.NoGrow], it returns
+// [errors.ErrUnsupported].
 func (a *Allocator) NewGrowable(ctx context.Context, r Request, maxSize int64) (*Growable, error) {
 	if !a.valid() {
 		return nil, errNoAllocator

@@ -15,6 +15,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/alloc/alloctest"
+	"github.com/gpumem/gpumem/residency"
 )
 
 // recount checks that the segments of s add up to its counters, and returns its
@@ -178,7 +179,7 @@ func TestHistoryKeepsTheLatestOperations(t *testing.T) {
 			r.ok(r.Free(r.alloc(nil, 1)))
 		}
 		buf := r.request(alloc.Request{Size: 300, Pool: p})
-		r.ok(r.Use(buf, q))
+		r.ok(r.Use(q, buf))
 		r.refuses(alloc.Request{Size: 64 * mib}, alloc.RefusedByLimit)
 		r.ok(r.Free(buf))
 
@@ -205,19 +206,19 @@ func TestStatsHaveOneSetOfNamesInJSONAndInLogs(t *testing.T) {
 		Host:     alloc.Usage{Live: 9},
 		Failures: 10, MemoryCalls: 11, EventCalls: 12, PageMoves: 13, Queues: 14,
 	}
-	stats.Residency.Members, stats.Residency.Bytes = 15, 16
+	stats.Residency = residency.Stats{Members: 15, Bytes: 16, Adds: 17, Removes: 18, Commits: 19, Requests: 20, Failures: 21}
 	const want = `{
 		"device": {"live_bytes": 1, "peak_live_bytes": 2, "reserved_bytes": 3, "peak_reserved_bytes": 4, "limit_bytes": 5, "buffers": 6, "allocs": 7, "frees": 8},
 		"host": {"live_bytes": 9, "peak_live_bytes": 0, "reserved_bytes": 0, "peak_reserved_bytes": 0, "limit_bytes": 0, "buffers": 0, "allocs": 0, "frees": 0},
 		"failures": 10, "memory_calls": 11, "event_calls": 12, "page_moves": 13, "queues": 14,
-		"residency": {"members": 15, "bytes": 16%s}}`
-	assert.JSONEq(t, fmt.Sprintf(want, `, "adds": 0, "removes": 0, "commits": 0, "requests": 0, "failures": 0`), string(must(json.Marshal(stats))))
+		"residency": {"members": 15, "bytes": 16, "adds": 17, "removes": 18, "commits": 19, "requests": 20, "failures": 21}}`
+	assert.JSONEq(t, want, string(must(json.Marshal(stats))))
 
 	var log bytes.Buffer
 	slog.New(slog.NewJSONHandler(&log, nil)).Info("memory", "gpu", stats)
 	var entry struct{ GPU json.RawMessage }
 	require.NoError(t, json.Unmarshal(log.Bytes(), &entry))
-	assert.JSONEq(t, fmt.Sprintf(want, ""), string(entry.GPU))
+	assert.JSONEq(t, want, string(entry.GPU))
 }
 
 func TestOutOfMemoryNamesTheLargestPools(t *testing.T) {

@@ -32,9 +32,9 @@ func nameOf[T ~uint8](value T, names ...string) string {
 // figures are those of the [Usage] that the request's kind counts towards.
 type OutOfMemoryError struct {
 	Requested, Live, Reserved, Limit int64
-	// Trimmable is the reserved memory that holds no buffer. The allocator has
-	// already used what it could of it; see Error for whether trimming would help.
-	Trimmable int64
+	// Idle is the reserved memory that holds no buffer, and yet could not
+	// serve the request.
+	Idle int64
 	// Parked is freed memory that a hold, held work or a graph keeps from reuse.
 	Parked int64
 	// SetAside is what guaranteed pools have yet to use of their budgets, if the
@@ -69,7 +69,7 @@ func (e *OutOfMemoryError) Error() string {
 		fmt.Fprintf(&s, "; %s is set aside for guaranteed pools", bytesize.Format(e.SetAside))
 	}
 	if e.trimMayHelp() {
-		fmt.Fprintf(&s, "; trimming may help once captures and held work have ended (%s idle)", bytesize.Format(e.Trimmable))
+		fmt.Fprintf(&s, "; trimming may help once captures and held work have ended (%s idle)", bytesize.Format(e.Idle))
 	} else {
 		s.WriteString("; trimming would not help")
 	}
@@ -83,7 +83,7 @@ func (e *OutOfMemoryError) Error() string {
 // once captures and held work have ended.
 func (e *OutOfMemoryError) trimMayHelp() bool {
 	withinLimit := e.Limit == 0 || e.Live+e.SetAside+e.Requested <= e.Limit
-	return e.Refuser != RefusedByBudget && withinLimit && e.Trimmable >= max(e.Requested, 1)
+	return e.Refuser != RefusedByBudget && withinLimit && e.Idle >= max(e.Requested, 1)
 }
 
 // Is matches [ErrOutOfMemory].
@@ -109,8 +109,8 @@ func (a *Allocator) outOfMemory(d *demand, cause error) *OutOfMemoryError {
 	c := d.heap.account
 	e := &OutOfMemoryError{
 		Requested: d.requested, Live: c.Live, Reserved: c.Reserved, Limit: c.Limit,
-		Trimmable: max(0, min(c.idleBytes(), c.Reserved-c.floor)),
-		Parked:    c.parked, SetAside: d.othersPromised(),
+		Idle:   max(0, min(c.idleBytes(), c.Reserved-c.floor)),
+		Parked: c.parked, SetAside: d.othersPromised(),
 		Kind: d.heap.kind, Refuser: refuserOf(cause),
 	}
 	if e.Refuser == RefusedByDriver && !errors.Is(cause, errOverDevice) {

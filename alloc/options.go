@@ -21,7 +21,8 @@ type Options struct {
 	// the bound is [Info.Recommended], or else what the driver will give.
 	Limit int64
 	// Headroom, if not 0, lowers that bound so as to leave others this many of
-	// the bytes that the device has free when [New] is called.
+	// the bytes that the device has free when [New] is called. Only CUDA
+	// and ROCm see what other processes hold.
 	Headroom int64
 	// HostLimit, if not 0, bounds the reserved bytes of all other kinds.
 	HostLimit int64
@@ -39,7 +40,8 @@ type Options struct {
 	// programs need that share memory between processes.
 	NoPageMapping bool
 
-	// Residency configures the residency set of a device that has one.
+	// Residency configures the residency set of a device that has one. Its cap
+	// is by default [Info.Recommended].
 	Residency residency.Options
 
 	// Logger, if not nil, is told of growth and trimming at debug level and of
@@ -71,9 +73,6 @@ func (o Options) resolve(dev Device) (Options, error) {
 	}
 	if o.Residency.Cap == 0 {
 		o.Residency.Cap = dev.Info().Recommended
-	}
-	if o.Residency, err = o.Residency.Resolve(); err != nil {
-		return o, fmt.Errorf("%w: %w", ErrInvalid, err)
 	}
 	if o.Debug, err = o.Debug.withEnvironment(); err != nil {
 		return o, err

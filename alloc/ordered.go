@@ -9,6 +9,8 @@ import (
 // An Order places an operation on timelines: it happens, in its queue's order,
 // after every point in Wait is reached, and then raises those in Signal.
 type Order struct {
+	_ extensible
+
 	Wait, Signal []Point
 }
 
@@ -93,7 +95,9 @@ func (a *Allocator) keepLocked(p *promise, b *block) {
 
 // FreeOrdered queues a free on q and returns at once. Until its turn has come,
 // buf may still be passed to queue operations. Its memory may then be reused:
-// o.Wait, and the work before it on q, must cover all work on buf.
+// o.Wait, and the work before it on q, must cover all work on buf. Later work on
+// q waits for o.Wait too; to avoid that, give such frees a queue of their own.
+//
 // If a wait or q fails, buf is freed as by [Allocator.Use] on q and
 // [Allocator.Free], once each point of o.Wait is reached or has failed.
 func (a *Allocator) FreeOrdered(q *Queue, buf Buffer, o Order) error {

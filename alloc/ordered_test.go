@@ -135,7 +135,7 @@ func TestACaptureRefusesABufferWithNoStorage(t *testing.T) {
 		q := r.queue()
 		buf := must(r.AllocOrdered(alloc.Request{Size: mib}, after(r.NewTimeline().At(1))))
 		g := must(q.BeginCapture())
-		assert.ErrorIs(t, r.Use(buf, q), alloc.ErrInvalid)
+		assert.ErrorIs(t, r.Use(q, buf), alloc.ErrInvalid)
 		r.ok(g.Close())
 	})
 }

@@ -58,7 +58,7 @@ func TestAHoldOnALostPeerKeepsNothing(t *testing.T) {
 	withPeer(t, func(t *testing.T, r, peer *rig) {
 		buf, q := r.alloc(nil, 48*mib), peer.queue()
 		must(q.Hold())
-		r.ok(errors.Join(r.Use(buf, q), r.Free(buf)))
+		r.ok(errors.Join(r.Use(q, buf), r.Free(buf)))
 		peer.sim.Lose()
 		assert.ErrorIs(t, q.Synchronize(t.Context()), alloc.ErrDeviceLost)
 		r.alloc(nil, 48*mib)
@@ -79,7 +79,7 @@ func TestAPeersLaterHoldsKeepNothing(t *testing.T) {
 	withPeer(t, func(_ *testing.T, r, peer *rig) {
 		buf, q := r.alloc(nil, 48*mib), peer.queue()
 		release := must(q.Hold())
-		r.ok(errors.Join(r.Use(buf, q), r.Free(buf)))
+		r.ok(errors.Join(r.Use(q, buf), r.Free(buf)))
 		r.refuses(alloc.Request{Size: 48 * mib}, alloc.RefusedByLimit)
 		defer must(q.Hold())()
 		release()
@@ -91,7 +91,7 @@ func TestCloseReportsAPeersOverrun(t *testing.T) {
 	t.Setenv("GPUMEM_DEBUG", "guards")
 	withPeer(t, func(t *testing.T, r, peer *rig) {
 		buf, q := r.alloc(nil, kib), peer.queue()
-		r.ok(r.Use(buf, q))
+		r.ok(r.Use(q, buf))
 		r.ok(peer.sim.Launch(q.Native(), alloctest.Access{Addr: buf.Addr(), Size: kib + 1, Mode: alloctest.Write}))
 		assert.ErrorAs(t, errors.Join(r.Free(buf), r.Close()), new(*alloc.OverrunError))
 	})

@@ -132,8 +132,8 @@ func (p *Pool) Stats() PoolStats {
 func (p *Pool) FreeAll() error { return p.freeAll(false) }
 
 // Close frees all as [Pool.FreeAll] does, gives up any guarantee and fails the
-// requests that wait for p. A second call returns [ErrClosed].
-func (p *Pool) Close() error { return p.freeAll(true) }
+// requests that wait for p.
+func (p *Pool) Close() error { return unlessClosed(p.freeAll(true)) }
 
 func (p *Pool) freeAll(andClose bool) error {
 	if !p.valid() {

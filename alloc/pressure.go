@@ -18,15 +18,18 @@ const (
 	recheckInterval = 50 * time.Millisecond
 )
 
-type pressureFunc func(*OutOfMemoryError) (retry bool)
+type pressureFunc func(context.Context, *OutOfMemoryError) (retry bool)
 
 // OnPressure registers f to be called, on the requesting goroutine and with no
 // lock held, when a request is about to fail or to wait for room. If f has freed
-// something, it returns true to have the request tried again. It may call the
+// something, it returns true to have the request tried again. The result
+// unregisters f.
+//
+// The context is the request's, and f should return when it ends. f may call the
 // allocator, but its own requests neither wait for room nor reach the callbacks.
 // For [Allocator.AllocOrdered] it runs in that queue's turn, and must not wait
-// for the queue. The result unregisters f.
-func (a *Allocator) OnPressure(f func(*OutOfMemoryError) (retry bool)) (remove func()) {
+// for the queue.
+func (a *Allocator) OnPressure(f func(context.Context, *OutOfMemoryError) (retry bool)) (remove func()) {
 	if !a.valid() {
 		return func() {}
 	}
@@ -99,7 +102,7 @@ func (a *Allocator) obtainUnderPressure(ctx context.Context, d *demand, try func
 		} else if idleRetries++; idleRetries == maxIdleRetries {
 			return err
 		}
-		if retry, panicked := askForRelief(callbacks, oom); panicked != nil {
+		if retry, panicked := askForRelief(ctx, callbacks, oom); panicked != nil {
 			return panicked
 		} else if !retry {
 			return err
@@ -110,9 +113,9 @@ func (a *Allocator) obtainUnderPressure(ctx context.Context, d *demand, try func
 // askForRelief calls the callbacks in turn until one asks for a retry.
 //
 //go:noinline
-func askForRelief(callbacks []*pressureFunc, oom *OutOfMemoryError) (retry bool, err error) {
+func askForRelief(ctx context.Context, callbacks []*pressureFunc, oom *OutOfMemoryError) (retry bool, err error) {
 	err = protect(func() error {
-		retry = slices.ContainsFunc(callbacks, func(f *pressureFunc) bool { return *f != nil && (*f)(oom) })
+		retry = slices.ContainsFunc(callbacks, func(f *pressureFunc) bool { return *f != nil && (*f)(ctx, oom) })
 		return nil
 	})
 	return retry, err

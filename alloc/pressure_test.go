@@ -19,7 +19,7 @@ func TestPressureCallbackEvictsUntilThereIsRoom(t *testing.T) {
 		for range 8 {
 			cache = append(cache, r.alloc(nil, 8*mib))
 		}
-		r.OnPressure(func(oom *alloc.OutOfMemoryError) bool {
+		r.OnPressure(func(_ context.Context, oom *alloc.OutOfMemoryError) bool {
 			assert.Equal(t, 48*mib, oom.Requested)
 			assert.Equal(t, r.live(), oom.Live)
 			r.ok(r.Free(cache[0]))
@@ -36,8 +36,8 @@ func TestPressureCallbacksRunInTurnUntilRemoved(t *testing.T) {
 	eachSim(t, alloc.Options{Limit: 64 * mib}, func(t *testing.T, r *rig) {
 		r.alloc(nil, 64*mib)
 		calls := ""
-		remove := r.OnPressure(func(*alloc.OutOfMemoryError) bool { calls += "a"; return false })
-		r.OnPressure(func(*alloc.OutOfMemoryError) bool { calls += "b"; return false })
+		remove := r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool { calls += "a"; return false })
+		r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool { calls += "b"; return false })
 		r.refuses(alloc.Request{Size: mib}, alloc.RefusedByLimit)
 		remove()
 		r.refuses(alloc.Request{Size: mib}, alloc.RefusedByLimit)
@@ -47,7 +47,7 @@ func TestPressureCallbacksRunInTurnUntilRemoved(t *testing.T) {
 
 func TestPressureCallbackIsTheLastResort(t *testing.T) {
 	eachSim(t, alloc.Options{Limit: 64 * mib}, func(t *testing.T, r *rig) {
-		r.OnPressure(func(*alloc.OutOfMemoryError) bool { return assert.Fail(t, "the callback ran") })
+		r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool { return assert.Fail(t, "the callback ran") })
 		busy := r.queue()
 		buf := r.alloc(busy, 64*mib)
 		r.ok(busy.Fill(buf, 1))
@@ -61,7 +61,7 @@ func TestPressureCallbackThatMisbehaves(t *testing.T) {
 	eachSim(t, alloc.Options{Limit: 64 * mib}, func(t *testing.T, r *rig) {
 		all := r.alloc(nil, 64*mib)
 		depth := 0
-		remove := r.OnPressure(func(*alloc.OutOfMemoryError) bool {
+		remove := r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
 			depth++
 			require.Equal(t, 1, depth)
 			r.refuses(alloc.Request{Size: mib}, alloc.RefusedByLimit)
@@ -71,7 +71,7 @@ func TestPressureCallbackThatMisbehaves(t *testing.T) {
 		r.refuses(alloc.Request{Size: mib}, alloc.RefusedByLimit)
 		remove()
 
-		r.OnPressure(func(*alloc.OutOfMemoryError) bool { panic("in the callback") })
+		r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool { panic("in the callback") })
 		_, err := r.Alloc(nil, mib)
 		assert.ErrorIs(t, err, alloc.ErrPanic)
 		r.ok(r.Free(all))
@@ -83,7 +83,7 @@ func TestPressureCallbackRunsBeforeAWait(t *testing.T) {
 	eachSim(t, alloc.Options{}, func(t *testing.T, r *rig) {
 		p := r.pool(alloc.PoolOptions{Budget: mib})
 		r.request(alloc.Request{Size: mib, Pool: p})
-		r.OnPressure(func(oom *alloc.OutOfMemoryError) bool {
+		r.OnPressure(func(_ context.Context, oom *alloc.OutOfMemoryError) bool {
 			return oom.Refuser == alloc.RefusedByBudget && p.FreeAll() == nil
 		})
 		assert.False(t, r.await(t.Context(), p, mib).blocked())
@@ -224,7 +224,7 @@ func TestARefusalNamesWhatIsSetAside(t *testing.T) {
 func TestACallbacksRequestDoesNotWaitBehindItsCaller(t *testing.T) {
 	eachSim(t, alloc.Options{Limit: 64 * mib}, func(t *testing.T, r *rig) {
 		cached := r.alloc(nil, 48*mib)
-		r.OnPressure(func(*alloc.OutOfMemoryError) bool {
+		r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
 			r.ok(r.Free(cached))
 			r.request(alloc.Request{Size: mib, Wait: true})
 			return true

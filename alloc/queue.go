@@ -17,7 +17,7 @@ var (
 
 // A Queue is an ordered stream of work on the device: a CUDA or HIP stream, or a
 // Metal or Level Zero command queue. Wherever a *Queue is an argument, nil is
-// the device's default queue.
+// the device's default queue; to call its methods, use [Allocator.DefaultQueue].
 type Queue struct {
 	a *Allocator
 	// plain says that it is open, with no hold and no capture.
@@ -135,13 +135,13 @@ func (q *Queue) Native() uintptr {
 // allocations is short of memory. Its buffers and events stay valid, and the
 // native queue is destroyed after the last of them. Work still held behind a
 // point that has not been reached is dropped, and reported. Closing the default
-// queue does nothing; closing another twice gives [ErrClosed].
+// queue does nothing.
 func (q *Queue) Close() error {
-	if q == nil || q.a != nil && q == q.a.defaultQueue {
+	if q.valid() && q == q.a.defaultQueue {
 		return nil
 	}
 	if err := q.enter(); err != nil {
-		return err
+		return unlessClosed(err)
 	}
 	a := q.a
 	err := q.seal()
@@ -165,7 +165,7 @@ func (q *Queue) seal() error {
 	}
 	if err != nil {
 		a.mu.Unlock()
-		return err
+		return unlessClosed(err)
 	}
 	q.closed = true
 	q.replanLocked()
@@ -369,7 +369,7 @@ func (q *Queue) Synchronize(ctx context.Context) error {
 	if e.recorded() && e.err != nil {
 		err = q.recover(ctx, e.err)
 	}
-	return errors.Join(err, e.Release())
+	return errors.Join(err, e.Close())
 }
 
 // recover drains what was submitted before a failure, and returns the failure.

@@ -57,8 +57,6 @@ func (q *Queue) inPieces(buf Buffer, data []byte, smallPiece int64, work func(*s
 	size := int64(len(data))
 	if size > buf.size {
 		return fmt.Errorf("%w: %d bytes for a buffer of %d", ErrSize, size, buf.size)
-	} else if q == nil {
-		return nil // for the zero Buffer
 	}
 	if err := q.enter(); err != nil {
 		return err
@@ -91,7 +89,6 @@ func (q *Queue) inPieces(buf Buffer, data []byte, smallPiece int64, work func(*s
 // been staged in host-visible memory, and never touches src after that. A large
 // upload waits for its own earlier pieces, unless they are held back.
 func (q *Queue) Upload(ctx context.Context, dst Buffer, src []byte) error {
-	q = q.orDefaultOf(dst)
 	return q.inPieces(dst, src, pieceSize, func(s *staging) (err error) {
 		if err := q.a.checkTransferAlign(dst.view(0, s.size)); err != nil {
 			return err
@@ -99,7 +96,7 @@ func (q *Queue) Upload(ctx context.Context, dst Buffer, src []byte) error {
 		var sent []*Event
 		defer func() {
 			for _, e := range sent {
-				err = errors.Join(err, e.Release())
+				err = errors.Join(err, e.Close())
 			}
 		}()
 		for from, to := s.claim(); from < to; from, to = s.claim() {
@@ -160,13 +157,12 @@ type downloadPiece struct {
 // Download copies the start of src to dst, behind the work queued so far, and
 // waits for that. It never touches dst after it has returned.
 func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
-	q = q.orDefaultOf(src)
 	return q.inPieces(src, dst, smallDownloadPiece, func(s *staging) (err error) {
 		var inFlight []*downloadPiece
 		defer func() {
 			for _, p := range inFlight {
 				q.a.unstage(p.staged)
-				err = errors.Join(err, p.arrived.Release())
+				err = errors.Join(err, p.arrived.Close())
 			}
 		}()
 		for {
@@ -195,7 +191,7 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 			copy(p.dst, p.staged.hostBytes())
 			inFlight = inFlight[1:]
 			q.a.unstageFinished(p.staged)
-			if err := p.arrived.Release(); err != nil {
+			if err := p.arrived.Close(); err != nil {
 				return err
 			}
 		}

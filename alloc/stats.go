@@ -92,7 +92,15 @@ func (s Stats) LogValue() slog.Value {
 		slog.Int64("event_calls", s.EventCalls),
 		slog.Int64("page_moves", s.PageMoves),
 		slog.Int64("queues", s.Queues),
-		slog.Group("residency", slog.Int64("members", s.Residency.Members), slog.Int64("bytes", s.Residency.Bytes)),
+		slog.Group("residency",
+			slog.Int64("members", s.Residency.Members),
+			slog.Int64("bytes", s.Residency.Bytes),
+			slog.Int64("adds", s.Residency.Adds),
+			slog.Int64("removes", s.Residency.Removes),
+			slog.Int64("commits", s.Residency.Commits),
+			slog.Int64("requests", s.Residency.Requests),
+			slog.Int64("failures", s.Residency.Failures),
+		),
 	)
 }
 

@@ -142,7 +142,7 @@ func TestOrderedMemoryFollowsTheTimeline(t *testing.T) {
 		assert.Equal(t, results.Size(), r.live())
 		r.ok(errors.Join(line.Signal(1), line.Wait(t.Context(), steps+1)))
 		for step := range int64(steps) {
-			r.holds(nil, must(results.Slice(step*kib, kib)), byte(step+1))
+			r.holds(r.DefaultQueue(), must(results.Slice(step*kib, kib)), byte(step+1))
 		}
 		assert.Equal(t, results.Size()+40*mib, r.Stats().Device.PeakLive)
 	})

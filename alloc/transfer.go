@@ -7,7 +7,6 @@ import (
 
 // Fill queues a write of value to every byte of dst. It implies [Allocator.Use].
 func (q *Queue) Fill(dst Buffer, value byte) error {
-	q = q.orDefaultOf(dst)
 	return q.transfer("filling", []Buffer{dst}, func(s []Span) error { return q.stream.Fill(s[0], value) }, nil)
 }
 
@@ -22,23 +21,12 @@ func (q *Queue) copy(dst, src Buffer, skipped func(error)) error {
 	case dst.block == src.block && dst.addr < src.addr+uint64(src.size) && src.addr < dst.addr+uint64(dst.size):
 		return fmt.Errorf("%w: the two sides of a copy overlap", ErrInvalid)
 	}
-	q = q.orDefaultOf(dst)
 	return q.transfer("copying", []Buffer{dst, src}, func(s []Span) error { return q.stream.Copy(s[0], s[1]) }, skipped)
-}
-
-func (q *Queue) orDefaultOf(buf Buffer) *Queue {
-	if q == nil && buf.block != nil {
-		return buf.allocator().defaultQueue
-	}
-	return q
 }
 
 // transfer queues a driver call on buffers of equal size. If that is held back
 // and then fails or is skipped, it tells skipped, which may be nil.
 func (q *Queue) transfer(doing string, bufs []Buffer, call func([]Span) error, skipped func(error)) error {
-	if q == nil && bufs[0].size == 0 {
-		return nil
-	}
 	if err := q.enter(); err != nil {
 		return err
 	}

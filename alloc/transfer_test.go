@@ -136,7 +136,7 @@ func TestTransferBetweenTwoGPUs(t *testing.T) {
 		src, dst := first.alloc(q1, 4*mib), second.alloc(q2, 4*mib)
 		first.ok(q1.Fill(src, 1))
 		filled := must(q1.Record())
-		first.ok(errors.Join(q2.Wait(filled), filled.Release(), q2.Copy(dst, src), first.Free(src)))
+		first.ok(errors.Join(q2.Wait(filled), filled.Close(), q2.Copy(dst, src), first.Free(src)))
 
 		// The other GPU has yet to read src.
 		first.ok(q1.Fill(first.alloc(q1, 4*mib), 2))

@@ -12,7 +12,7 @@ import (
 // Use orders q after the work of the memory's earlier owners. It does not order
 // q after work on buf itself: that takes an [Event] or a [Timeline]. While q is
 // being captured, Use covers the graph alone.
-func (a *Allocator) Use(buf Buffer, q *Queue) error {
+func (a *Allocator) Use(q *Queue, buf Buffer) error {
 	if buf.block == nil {
 		return nil
 	}

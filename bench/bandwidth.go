@@ -90,5 +90,5 @@ func timeCopies(ctx context.Context, kernels *cudakernel.Workload, q *alloc.Queu
 		err = errors.Join(err, ctx.Err())
 	}
 	took := time.Since(start)
-	return 2 * operandSize * launches / took.Seconds(), errors.Join(err, event.Release())
+	return 2 * operandSize * launches / took.Seconds(), errors.Join(err, event.Close())
 }

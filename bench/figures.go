@@ -71,7 +71,7 @@ func overhead(r replay.Result) float64    { return r.Overhead() }
 func warmTime(r replay.Result) float64    { return r.WarmNanosPerOp }
 func coldTime(r replay.Result) float64    { return r.ColdMillis }
 func heapAllocs(r replay.Result) float64  { return float64(r.WarmHeapAllocs) }
-func driverCalls(r replay.Result) float64 { return float64(r.WarmDriverCalls) }
+func driverCalls(r replay.Result) float64 { return float64(r.WarmMemoryCalls) }
 
 // A series has a number for each trace.
 type series []float64

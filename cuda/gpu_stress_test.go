@@ -111,7 +111,7 @@ func (c *churn) evict(random *rand.Rand, t tenant) error {
 	q := t.queue
 	if random.IntN(2) == 0 {
 		q = c.queues[random.IntN(len(c.queues))]
-		if err := errors.Join(c.Use(t.buf, q), q.Wait(t.written)); err != nil {
+		if err := errors.Join(c.Use(q, t.buf), q.Wait(t.written)); err != nil {
 			return err
 		}
 	}
@@ -122,7 +122,7 @@ func (c *churn) evict(random *rand.Rand, t tenant) error {
 	if !done {
 		c.behind.Add(1)
 	}
-	return errors.Join(errs, err, t.written.Release())
+	return errors.Join(errs, err, t.written.Close())
 }
 
 func (c *churn) finish() alloc.Stats {

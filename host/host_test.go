@@ -90,10 +90,10 @@ func TestMemoryIsBounded(t *testing.T) {
 	require.NoError(t, err)
 	assert.EqualValues(t, mib, free)
 
-	for cfg, want := range map[alloc.ChunkConfig]error{
-		{Size: mib + 1}:    alloc.ErrOutOfMemory,
-		{Size: 0}:          alloc.ErrSize,
-		{Size: 1, Kind: 9}: alloc.ErrInvalid,
+	for want, cfg := range map[error]alloc.ChunkConfig{
+		alloc.ErrOutOfMemory:  {Size: mib + 1},
+		alloc.ErrSize:         {Size: 0},
+		errors.ErrUnsupported: {Size: 1, Kind: 9},
 	} {
 		_, err := d.NewChunk(cfg)
 		assert.ErrorIs(t, err, want, "%+v", cfg)

@@ -24,7 +24,7 @@ func (d *Device) NewChunk(cfg alloc.ChunkConfig) (alloc.Chunk, error) {
 		return alloc.Chunk{}, err
 	}
 	if cfg.Kind > alloc.Managed {
-		return alloc.Chunk{}, fmt.Errorf("%w: host: memory kind %d", alloc.ErrInvalid, cfg.Kind)
+		return alloc.Chunk{}, fmt.Errorf("host: memory kind %d: %w", cfg.Kind, errors.ErrUnsupported)
 	}
 	data, err := takeMemory(cfg.Size)
 	if err != nil {

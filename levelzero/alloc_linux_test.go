@@ -96,8 +96,8 @@ func TestQueuesAndEventsEndInAnyOrder(t *testing.T) {
 			first, second := fillAndRecord(t, q, b), fillAndRecord(t, q, b)
 			steps := []func() error{
 				q.Close,
-				first.Release,
-				func() error { return errors.Join(second.Wait(t.Context()), second.Release()) },
+				first.Close,
+				func() error { return errors.Join(second.Wait(t.Context()), second.Close()) },
 				func() error { return a.Free(b) },
 			}
 			for _, i := range random.Perm(len(steps)) {
@@ -136,7 +136,7 @@ func TestSteadySubmissionsCreateNothing(t *testing.T) {
 		for i := inFlight; i < submissions; i++ {
 			oldest := &window[i%inFlight]
 			require.NoError(t, (*oldest).Wait(t.Context()))
-			require.NoError(t, (*oldest).Release())
+			require.NoError(t, (*oldest).Close())
 			*oldest = fillAndRecord(t, q, b)
 		}
 		t.Logf("created %+v", createdObjects())
@@ -163,7 +163,7 @@ func TestEventOutlivesItsQueueAndIsRecycled(t *testing.T) {
 			require.NoError(t, a.Trim(t.Context()))
 			assert.Equal(t, before+1, liveObjects().Queues, "the event keeps its queue")
 
-			require.NoError(t, e.Release())
+			require.NoError(t, e.Close())
 			require.NoError(t, a.Trim(t.Context()))
 			assert.Equal(t, before, liveObjects().Queues)
 			events = append(events, createdObjects().Events)
@@ -187,7 +187,7 @@ func TestProgramDestroysItsQueueBeforeTheAllocatorCloses(t *testing.T) {
 		require.NoError(t, a.DefaultQueue().Wait(e))
 		require.NoError(t, a.DefaultQueue().Download(t.Context(), got, b))
 		assert.Equal(t, filled(1), got)
-		assert.NoError(t, e.Release())
+		assert.NoError(t, e.Close())
 	})
 }
 

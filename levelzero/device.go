@@ -105,7 +105,7 @@ func (d *Device) allocate(cfg alloc.ChunkConfig) (uintptr, error) {
 		}
 		return output[uintptr](d.ze.allocShared, d.context, onDevice, onHost, size, chunkAlign, d.device)
 	}
-	return 0, fmt.Errorf("%w: levelzero: memory kind %d", alloc.ErrInvalid, cfg.Kind)
+	return 0, fmt.Errorf("levelzero: memory kind %d: %w", cfg.Kind, errors.ErrUnsupported)
 }
 
 // FreeChunk implements [alloc.Device].

@@ -150,11 +150,11 @@ func TestLimits(t *testing.T) {
 			_, err := d.NewChunk(largest) // Close frees them
 			require.NoError(t, err)
 		}
-		for cfg, want := range map[alloc.ChunkConfig]error{
-			{Size: 1}:                alloc.ErrOutOfMemory,
-			{Size: 0}:                alloc.ErrSize,
-			{Size: largest.Size + 1}: alloc.ErrTooLarge,
-			{Size: 1, Kind: 9}:       alloc.ErrInvalid,
+		for want, cfg := range map[error]alloc.ChunkConfig{
+			alloc.ErrOutOfMemory:  {Size: 1},
+			alloc.ErrSize:         {Size: 0},
+			alloc.ErrTooLarge:     {Size: largest.Size + 1},
+			errors.ErrUnsupported: {Size: 1, Kind: 9},
 		} {
 			_, err := d.NewChunk(cfg)
 			assert.ErrorIs(t, err, want, "%+v", cfg)

@@ -233,7 +233,7 @@ func lifetime(t *testing.T, mac *standin.Mac) {
 	require.NoError(t, first.Fill(trimmed, 1))
 	event, err := first.Record()
 	require.NoError(t, err)
-	require.NoError(t, errors.Join(second.Wait(event), second.Copy(shared, trimmed), event.Release()))
+	require.NoError(t, errors.Join(second.Wait(event), second.Copy(shared, trimmed), event.Close()))
 	mac.Resume()
 	free(t, a, trimmed, shared, mustAlloc(t, a, alloc.Request{Size: mib, Whole: true}))
 	require.NoError(t, errors.Join(a.Trim(t.Context()), second.Close()))

@@ -31,7 +31,7 @@ func (d *Device) NewChunk(c alloc.ChunkConfig) (alloc.Chunk, error) {
 	case alloc.HostVisible, alloc.Managed:
 		storage = storageShared
 	default:
-		return alloc.Chunk{}, fmt.Errorf("metal: %w: memory kind %d", alloc.ErrInvalid, c.Kind)
+		return alloc.Chunk{}, fmt.Errorf("metal: memory kind %d: %w", c.Kind, errors.ErrUnsupported)
 	}
 	buffer := s.object(d.gpu, msgNewBuffer, length, storage|d.hazardMode())
 	if buffer == 0 {

@@ -157,7 +157,7 @@ func TestChunks(t *testing.T) {
 	largest := alloc.ChunkConfig{Size: dev.Info().MaxChunk}
 	assert.ErrorIs(t, errorOf(dev.NewChunk(alloc.ChunkConfig{})), alloc.ErrSize)
 	assert.ErrorIs(t, errorOf(dev.NewChunk(alloc.ChunkConfig{Size: largest.Size + 1})), alloc.ErrTooLarge)
-	assert.ErrorIs(t, errorOf(dev.NewChunk(alloc.ChunkConfig{Size: 1, Kind: 9})), alloc.ErrInvalid)
+	assert.ErrorIs(t, errorOf(dev.NewChunk(alloc.ChunkConfig{Size: 1, Kind: 9})), errors.ErrUnsupported)
 	assert.NoError(t, errorOf(dev.NewChunk(largest)), "left for Close to release")
 	assert.ErrorIs(t, errorOf(dev.NewChunk(largest)), alloc.ErrOutOfMemory)
 }

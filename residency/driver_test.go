@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/gpumem/gpumem/residency"
 )
@@ -39,10 +40,13 @@ type driver struct {
 // open returns a set over a new driver. It is closed at the end of the test.
 func open(t *testing.T, o residency.Options) (*residency.Set, *driver) {
 	d := &driver{t: t, staged: map[residency.Member]bool{}}
-	s := residency.New(d, o)
+	s, err := residency.New(d.open, o)
+	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, s.Close()) })
 	return s, d
 }
+
+func (d *driver) open() (residency.Driver, error) { return d, nil }
 
 func (d *driver) do(call string, effect func()) error {
 	assert.False(d.t, d.inCall.Swap(true), "%s during another call", call)

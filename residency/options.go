@@ -1,12 +1,15 @@
 package residency
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/gpumem/gpumem/internal/sentinel"
 )
 
 const (
@@ -18,6 +21,9 @@ const (
 )
 
 // Options configures a [Set]. The zero value gives the defaults.
+//
+// The variable GPUMEM_RESIDENCY overrides them. It is a comma-separated list of
+// "off", "cap=BYTES", "interval=DURATION" and "keepalive=DURATION".
 type Options struct {
 	_ [0]func() // so that fields of any type can be added
 
@@ -31,21 +37,18 @@ type Options struct {
 	KeepAlive time.Duration
 }
 
-// Resolve returns o with the environment's settings and the defaults applied,
-// or an error if a value is negative or cannot be parsed.
-//
-// The variable GPUMEM_RESIDENCY overrides o. It is a comma-separated list of
-// "off", "cap=BYTES", "interval=DURATION" and "keepalive=DURATION".
-func (o Options) Resolve() (Options, error) {
+// resolve applies the environment and the defaults.
+func (o Options) resolve() (Options, error) {
 	if err := o.validate(); err != nil {
-		return Options{}, fmt.Errorf("residency: %w", err)
+		return Options{}, fmt.Errorf("%w: residency: %w", sentinel.ErrInvalid, err)
 	}
 	for setting := range strings.SplitSeq(os.Getenv(envName), ",") {
 		if err := o.apply(strings.TrimSpace(setting)); err != nil {
-			return Options{}, fmt.Errorf("residency: %q in %s: %w", setting, envName, err)
+			return Options{}, fmt.Errorf("%w: %q in %s: %w", sentinel.ErrInvalid, setting, envName, err)
 		}
 	}
-	return o.withDefaults(), nil
+	o.Interval, o.KeepAlive = cmp.Or(o.Interval, defaultInterval), cmp.Or(o.KeepAlive, defaultKeepAlive)
+	return o, nil
 }
 
 func (o *Options) apply(setting string) (err error) {
@@ -54,7 +57,9 @@ func (o *Options) apply(setting string) (err error) {
 	case setting == "off":
 		o.Off = true
 	case key == "cap":
-		o.Cap, err = strconv.ParseInt(value, 10, 64)
+		if o.Cap, err = strconv.ParseInt(value, 10, 64); err != nil {
+			err = errors.New("want a plain number of bytes")
+		}
 	case key == "interval":
 		o.Interval, err = time.ParseDuration(value)
 	case key == "keepalive":
@@ -78,14 +83,4 @@ func (o Options) validate() error {
 		return fmt.Errorf("negative keep-alive %v", o.KeepAlive)
 	}
 	return nil
-}
-
-func (o Options) withDefaults() Options {
-	if o.Interval <= 0 {
-		o.Interval = defaultInterval
-	}
-	if o.KeepAlive <= 0 {
-		o.KeepAlive = defaultKeepAlive
-	}
-	return o
 }

@@ -1,4 +1,4 @@
-package residency_test
+package residency
 
 import (
 	"testing"
@@ -7,11 +7,11 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/gpumem/gpumem/residency"
+	"github.com/gpumem/gpumem/internal/sentinel"
 )
 
 func TestResolve(t *testing.T) {
-	type options = residency.Options
+	type options = Options
 	for _, tt := range []struct {
 		name, env   string
 		given, want options
@@ -33,8 +33,9 @@ func TestResolve(t *testing.T) {
 	} {
 		t.Run(tt.name, func(t *testing.T) {
 			t.Setenv("GPUMEM_RESIDENCY", tt.env)
-			got, err := tt.given.Resolve()
+			got, err := tt.given.resolve()
 			if tt.err != "" {
+				assert.ErrorIs(t, err, sentinel.ErrInvalid)
 				assert.ErrorContains(t, err, tt.err)
 				return
 			}

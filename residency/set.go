@@ -6,7 +6,7 @@
 // while the program is active.
 //
 // Package alloc puts its chunks in a Set by itself; most programs meet only
-// [Options] and [Stats].
+// [Options] and [Stats]. Errors match those of package alloc.
 package residency
 
 import (
@@ -16,10 +16,9 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-)
 
-// ErrClosed reports an Add to a closed [Set].
-var ErrClosed = errors.New("residency: set is closed")
+	"github.com/gpumem/gpumem/internal/sentinel"
+)
 
 // Stats counts what a [Set] holds and the driver calls that it has made.
 type Stats struct {
@@ -51,7 +50,6 @@ const (
 type Set struct {
 	heart heartbeat
 	cap   int64
-	off   bool
 
 	// published is a copy of stats, so that readers never wait for the driver.
 	published atomic.Pointer[Stats]
@@ -64,14 +62,24 @@ type Set struct {
 	stats   Stats
 }
 
-// New returns an empty set that owns d. The options should come from
-// [Options.Resolve]. The caller must close the set.
-func New(d Driver, o Options) *Set {
-	o = o.withDefaults()
-	s := &Set{cap: o.Cap, off: o.Off, driver: d, members: make(map[Member]state)}
+// New returns an empty set over the native one that open creates, such as a
+// device's NewResidencySet. The caller must close it. The set is nil if residency
+// is off, or if open returns [errors.ErrUnsupported].
+func New(open func() (Driver, error), o Options) (*Set, error) {
+	o, err := o.resolve()
+	if err != nil || o.Off {
+		return nil, err
+	}
+	d, err := open()
+	if errors.Is(err, errors.ErrUnsupported) {
+		return nil, nil
+	} else if err != nil {
+		return nil, fmt.Errorf("creating a residency set: %w", err)
+	}
+	s := &Set{cap: o.Cap, driver: d, members: make(map[Member]state)}
 	s.published.Store(new(Stats))
 	s.heart.start(o.Interval, o.KeepAlive, s.beat)
-	return s
+	return s, nil
 }
 
 // Add makes members resident, with one commit, and counts as use. One that is
@@ -81,13 +89,13 @@ func New(d Driver, o Options) *Set {
 // After an error the memory is usable but may not be resident. Whatever the
 // result, pass it to [Set.Remove] before releasing it.
 func (s *Set) Add(members ...Member) error {
-	if s == nil || s.off {
+	if s == nil {
 		return nil
 	}
 	s.mu.Lock()
 	defer s.unlock()
 	if s.driver == nil {
-		return ErrClosed
+		return fmt.Errorf("%w: the residency set", sentinel.ErrClosed)
 	}
 	var err error
 	for _, m := range members {

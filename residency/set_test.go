@@ -1,6 +1,7 @@
 package residency_test
 
 import (
+	"errors"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -9,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/residency"
 )
 
@@ -107,7 +109,7 @@ func TestCloseRemovesWhatIsLeft(t *testing.T) {
 	assert.False(t, d.holds(a) || d.holds(b) || d.holds(c))
 	assert.EqualValues(t, 2, s.Stats().Removes)
 
-	assert.ErrorIs(t, s.Add(a), residency.ErrClosed)
+	assert.ErrorIs(t, s.Add(a), alloc.ErrClosed)
 	assert.NoError(t, s.Remove(a))
 	s.Touch()
 }
@@ -121,16 +123,18 @@ func TestCloseDestroysTheSetDespiteErrors(t *testing.T) {
 	assert.Zero(t, s.Stats().Members)
 }
 
-func TestOffAndNilSetsHoldNothing(t *testing.T) {
+func TestOffAndUnsupportedSetsHoldNothing(t *testing.T) {
 	off, d := open(t, residency.Options{Off: true})
-	for _, s := range []*residency.Set{off, nil} {
+	unsupported, err := residency.New(func() (residency.Driver, error) { return nil, errors.ErrUnsupported }, residency.Options{})
+	require.NoError(t, err)
+	for _, s := range []*residency.Set{off, unsupported} {
 		require.NoError(t, s.Add(a))
 		s.Touch()
 		require.NoError(t, s.Remove(a))
 		require.NoError(t, s.Close())
 		assert.Zero(t, s.Stats())
 	}
-	assert.Equal(t, 1, d.calls, "only close")
+	assert.Zero(t, d.calls)
 }
 
 func TestTouchAndStatsDoNotWaitForTheDriver(t *testing.T) {
@@ -169,7 +173,8 @@ func TestConcurrentUse(t *testing.T) {
 }
 
 func BenchmarkTouch(b *testing.B) {
-	s := residency.New(&driver{}, residency.Options{})
+	s, err := residency.New(new(driver).open, residency.Options{})
+	require.NoError(b, err)
 	defer s.Close()
 	for b.Loop() {
 		s.Touch()

@@ -196,7 +196,7 @@ func checkEvents(s *subject) {
 		expectBytes("a read behind a wait for the write", s.download(s.q2, b), repeated(round, mib))
 		try(filled.Wait(s.ctx))
 		expect(must(filled.Done()), "an event is not done after Wait")
-		try(filled.Release())
+		try(filled.Close())
 	}
 }
 
@@ -208,7 +208,7 @@ func checkLifetimes(s *subject) {
 	expectError("Alloc on a closed queue", errOf(s.a.Alloc(s.q1, 1)), alloc.ErrClosed)
 
 	try(s.q2.Wait(filled))
-	try(filled.Release())
+	try(filled.Close())
 	expectBytes("a buffer that outlived its queue", s.download(s.q2, b), repeated(1, mib))
 	try(s.a.Free(b))
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"math/bits"
+	"reflect"
 
 	"github.com/gpumem/gpumem/alloc"
 )
@@ -114,7 +115,7 @@ func checkInfo(c *checker) {
 	expect(maps || info.PageSize == 0, "PageSize is %d, but the device is no Mapper", info.PageSize)
 	expect(zeroOrPowerOfTwo(info.TransferAlign) && info.TransferAlign <= 256,
 		"TransferAlign %d is not a power of two up to 256", info.TransferAlign)
-	expect(c.dev.Info() == info, "Info changed from %+v to %+v", info, c.dev.Info())
+	expect(reflect.DeepEqual(c.dev.Info(), info), "Info changed from %+v to %+v", info, c.dev.Info())
 }
 
 func checkChunks(c *checker) {
@@ -129,6 +130,8 @@ func checkChunks(c *checker) {
 			chunks = append(chunks, chunk)
 		}
 	}
+	_, err := c.dev.NewChunk(alloc.ChunkConfig{Size: mib, Kind: 255})
+	expect(errors.Is(err, errors.ErrUnsupported), "an unknown kind of memory gives %v, not errors.ErrUnsupported", err)
 }
 
 func disjoint(a uint64, aSize int64, b uint64, bSize int64) bool {

@@ -20,7 +20,7 @@ func ExampleSim() {
 	buf, _ := a.Alloc(nil, 1<<20)
 	_ = a.DefaultQueue().Fill(buf, 1)
 
-	_ = a.Use(buf, reader)
+	_ = a.Use(reader, buf)
 	_ = sim.Launch(reader.Native(), alloctest.Access{Addr: buf.Addr(), Size: buf.Size(), Mode: alloctest.Read})
 	_ = a.Free(buf)
 	_ = a.Close()

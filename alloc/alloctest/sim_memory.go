@@ -1,6 +1,7 @@
 package alloctest
 
 import (
+	"errors"
 	"fmt"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -30,7 +31,7 @@ type mapping struct {
 func (s *Sim) NewChunk(cfg alloc.ChunkConfig) (chunk alloc.Chunk, err error) {
 	err = s.call("NewChunk", works, func() error {
 		if cfg.Kind > alloc.Managed {
-			return s.breach("kind %d", cfg.Kind)
+			return fmt.Errorf("sim: memory kind %d: %w", cfg.Kind, errors.ErrUnsupported)
 		}
 		mem := &memory{size: cfg.Size, kind: cfg.Kind}
 		if err := s.admit(mem); err != nil {

@@ -8,6 +8,8 @@ import (
 
 // An Access is one range of addresses that a kernel reads or writes.
 type Access struct {
+	_ [0]func() // so that fields of any type can be added
+
 	Addr  uint64
 	Size  int64
 	Mode  Mode

@@ -74,7 +74,7 @@ func TestReplaysToTheSamePeak(t *testing.T) {
 			for i := range 1000 {
 				slot := &held[random.IntN(len(held))]
 				if slot.Size() > 0 && i%3 == 0 {
-					require.NoError(t, a.Use(*slot, nil))
+					require.NoError(t, a.Use(nil, *slot))
 				}
 				require.NoError(t, a.Free(*slot))
 				r := alloc.Request{Queue: q, Size: 1 + random.Int64N(4<<20), Whole: i%11 == 0}

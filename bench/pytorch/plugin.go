@@ -139,7 +139,7 @@ func (g *gpu) use(addr uint64, stream uintptr) error {
 	if err != nil {
 		return err
 	}
-	return g.Use(buf, q)
+	return g.Use(q, buf)
 }
 
 //export gpumem_trim_idle

@@ -33,7 +33,7 @@ func runDevices(_ context.Context, args []string, stdout, _ io.Writer) error {
 	heading := "\nMISSING\tREASON\n"
 	for _, l := range listings {
 		if l.Err != nil {
-			reason := strings.Replace(l.Err.Error(), alloc.ErrUnavailable.Error()+": ", "", 1)
+			reason := strings.Replace(message(l.Err), message(alloc.ErrUnavailable)+": ", "", 1)
 			fmt.Fprintf(table, "%s%s\t%s\n", heading, l.Name, strings.ReplaceAll(strings.TrimPrefix(reason, l.Name+": "), "\n", "\n\t"))
 			heading = ""
 		}

@@ -48,7 +48,7 @@ func TestReplayJSON(t *testing.T) {
 	var got map[string]any
 	require.NoError(t, json.Unmarshal([]byte(lines[1]), &got))
 	assert.Subset(t, got, map[string]any{"trace": "two", "ops": 3.0, "peak_live_bytes": 104857700.0, "warm_passes": 5.0, "page_mapping": true})
-	for _, key := range []string{"peak_reserved_bytes", "cold_ms", "warm_ns_per_op", "warm_driver_calls", "warm_heap_allocs", "driver_reserved_bytes", "verify"} {
+	for _, key := range []string{"peak_reserved_bytes", "cold_ms", "warm_ns_per_op", "warm_memory_calls", "warm_heap_allocs", "driver_reserved_bytes", "verify"} {
 		assert.Contains(t, got, key)
 	}
 }

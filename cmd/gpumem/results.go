@@ -29,7 +29,7 @@ func printResults(w io.Writer, results []replay.Result) error {
 	for _, r := range results {
 		warm := []string{"-", "-", "-"}
 		if r.Passes > 0 {
-			warm = []string{fmt.Sprintf("%.0f", r.WarmNanosPerOp), fmt.Sprint(r.WarmDriverCalls), fmt.Sprint(r.WarmHeapAllocs)}
+			warm = []string{fmt.Sprintf("%.0f", r.WarmNanosPerOp), fmt.Sprint(r.WarmMemoryCalls), fmt.Sprint(r.WarmHeapAllocs)}
 		}
 		row(r.Trace, append([]string{
 			fmt.Sprint(r.Ops), byteSize(r.PeakLive).String(), byteSize(r.PeakReserved).String(),

@@ -57,7 +57,7 @@ func (p *pipeline) enqueue(output, input alloc.Buffer) error {
 		return err
 	}
 	return errors.Join(
-		p.a.Use(src, p.compute.Queue),
+		p.a.Use(p.compute.Queue, src),
 		p.kernel(p.compute.Queue, dst, src),
 		p.a.FreeOrdered(p.compute.Queue, src, alloc.Order{Signal: p.compute.finished(n)}),
 

@@ -132,7 +132,7 @@ func fillAndCopy(producer, consumer *alloc.Queue, dst, src alloc.Buffer, value b
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(consumer.Wait(filled), filled.Release()); err != nil {
+	if err := errors.Join(consumer.Wait(filled), filled.Close()); err != nil {
 		return err
 	}
 	return consumer.Copy(dst, src)

@@ -67,7 +67,7 @@ func TestTwoGPUsShareBuffers(t *testing.T) {
 			written, err := writer.Record()
 			require.NoError(t, err)
 			require.NoError(t, errors.Join(
-				first.Use(src, reader), reader.Wait(written), written.Release(), reader.Copy(dst, src), first.Free(src)))
+				first.Use(reader, src), reader.Wait(written), written.Close(), reader.Copy(dst, src), first.Free(src)))
 
 			next := f.filled(first, writer, size, 0xEE)
 			require.NoError(t, errors.Join(writer.Synchronize(t.Context()), first.Free(next)))

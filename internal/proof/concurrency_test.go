@@ -119,7 +119,7 @@ func TestStallsDoNotDelayTheWarmPath(t *testing.T) {
 		stall.Store(&probe)
 		defer stall.Store(nil)
 		w.sim.SetHook(func(method string) error { stallIn(method); return nil })
-		w.a.OnPressure(func(*alloc.OutOfMemoryError) bool { stallIn("pressure"); return false })
+		w.a.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool { stallIn("pressure"); return false })
 
 		r := &tour{T: t, sim: w.sim, a: w.a}
 		r.run()
@@ -143,7 +143,7 @@ func TestCallbacksMayCallBackIn(t *testing.T) {
 		}
 		cached := w.take(w.q1, 96*mib)
 		var remove func()
-		remove = w.a.OnPressure(func(*alloc.OutOfMemoryError) bool {
+		remove = w.a.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
 			remove()
 			return assert.NoError(w, errors.Join(w.a.Free(cached), callIn()))
 		})
@@ -164,7 +164,7 @@ func TestCallbacksMayPanic(t *testing.T) {
 	s := setup{alloc: alloc.Options{Limit: 64 * mib, Logger: loggerFunc(func() { panic("logger") })}}
 	eachMode(t, s, func(w *world) {
 		b := w.take(w.q1, 64*mib)
-		w.a.OnPressure(func(*alloc.OutOfMemoryError) bool { panic("pressure") })
+		w.a.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool { panic("pressure") })
 		require.ErrorIs(w, errOf(w.try(w.q1, mib)), alloc.ErrPanic)
 
 		explode := func() error { panic("submit") }

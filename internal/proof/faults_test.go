@@ -104,7 +104,7 @@ func (r *tour) transfers() {
 		if r.did(r.q2.Wait(event)) && r.did(r.q2.Download(r.Context(), got, b)) {
 			assert.Equal(r, "data", string(got))
 		}
-		r.did(event.Release())
+		r.did(event.Close())
 	})
 }
 

@@ -55,7 +55,7 @@ func TestOrderUseWaitsForThePreviousTenant(t *testing.T) {
 		w.free(old)
 		b := w.request(alloc.Request{Queue: w.q1, Size: 64 * mib})
 		require.True(w, overlap(old, b))
-		w.ok(w.a.Use(b, w.q2))
+		w.ok(w.a.Use(w.q2, b))
 		w.kernel(w.q2, b, alloctest.Write, 1)
 	})
 }
@@ -66,7 +66,7 @@ func TestOrderEveryUserOfABufferIsWaitedFor(t *testing.T) {
 		w.sim.FinishAll()
 		for range 10 {
 			q := w.queue()
-			w.ok(w.a.Use(b, q))
+			w.ok(w.a.Use(q, b))
 			w.kernel(q, b, alloctest.Read, 0)
 		}
 		w.free(b)
@@ -95,7 +95,7 @@ func TestOrderFreeAfterAMarkBelongsToTheNextEpoch(t *testing.T) {
 		w.ok(err)
 		w.kernel(w.q1, b, alloctest.Write, 1)
 		w.free(b)
-		w.ok(errors.Join(w.q2.Wait(event), event.Wait(w.Context()), event.Release()))
+		w.ok(errors.Join(w.q2.Wait(event), event.Wait(w.Context()), event.Close()))
 		w.take(w.q2, 64*mib)
 	})
 }
@@ -142,7 +142,7 @@ func TestOrderMarkIsNotRecordedAgainUntilItsWaitersHavePassed(t *testing.T) {
 		w.take(w.q1, kib)
 		event, err := w.q1.Record()
 		w.ok(err)
-		w.ok(errors.Join(w.q2.Wait(event), event.Wait(w.Context()), event.Release()))
+		w.ok(errors.Join(w.q2.Wait(event), event.Wait(w.Context()), event.Close()))
 		for range 4 {
 			w.ok(w.q1.Synchronize(w.Context()))
 		}
@@ -176,7 +176,7 @@ func TestOrderAcrossAllocators(t *testing.T) {
 			far := newWorld(w.T, setup{sim: opts}, w.paged)
 			b := w.take(w.q1, 64*mib)
 			w.sim.FinishAll()
-			w.ok(w.a.Use(b, far.q1))
+			w.ok(w.a.Use(far.q1, b))
 			host := far.request(alloc.Request{Queue: far.q1, Size: 1, Kind: alloc.HostVisible})
 			w.ok(far.q1.Fill(host, 1))
 			w.free(b)
@@ -377,7 +377,7 @@ func TestWaitingAllocWithEndsWithItsContext(t *testing.T) {
 
 func TestRunningOutMakesTheQueueWaitBeforeTheHost(t *testing.T) {
 	eachMode(t, limited(64*mib), func(w *world) {
-		w.a.OnPressure(func(*alloc.OutOfMemoryError) bool { w.Error("pressure came first"); return false })
+		w.a.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool { w.Error("pressure came first"); return false })
 		w.stall(w.q1)
 		w.free(w.take(w.q1, 64*mib))
 		w.take(w.q2, 64*mib)

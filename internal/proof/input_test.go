@@ -3,6 +3,7 @@ package proof
 import (
 	"context"
 	"errors"
+	"io"
 	"math"
 	"reflect"
 	"testing"
@@ -32,8 +33,8 @@ func TestBadInputIsTypedAndMovesNoCounter(t *testing.T) {
 		w.ok(closed.Close())
 		foreignPool, err := other.a.NewPool(ctx, alloc.PoolOptions{Name: "other"})
 		w.ok(err)
-		released, err := w.q1.Record()
-		w.ok(errors.Join(err, released.Release()))
+		closedEvent, err := w.q1.Record()
+		w.ok(errors.Join(err, closedEvent.Close()))
 		timeline := w.a.NewTimeline()
 		w.ok(timeline.Signal(5))
 		before := w.a.Stats()
@@ -49,11 +50,11 @@ func TestBadInputIsTypedAndMovesNoCounter(t *testing.T) {
 			"foreign queue":          {errOf(w.a.Alloc(other.q1, 1)), alloc.ErrForeign},
 			"foreign pool":           {with(alloc.Request{Size: 1, Pool: foreignPool}), alloc.ErrForeign},
 			"closed queue":           {errOf(w.a.Alloc(closed, 1)), alloc.ErrClosed},
-			"use on a closed queue":  {w.a.Use(live, closed), alloc.ErrClosed},
+			"use on a closed queue":  {w.a.Use(closed, live), alloc.ErrClosed},
 			"fill on a closed queue": {closed.Fill(live, 0), alloc.ErrClosed},
 
 			"stale free":       {w.a.Free(stale), alloc.ErrFreed},
-			"stale use":        {w.a.Use(stale, w.q2), alloc.ErrFreed},
+			"stale use":        {w.a.Use(w.q2, stale), alloc.ErrFreed},
 			"stale fill":       {w.q1.Fill(stale, 0), alloc.ErrFreed},
 			"stale source":     {w.q1.Copy(view(0, 4), staleView), alloc.ErrFreed},
 			"stale upload":     {w.q1.Upload(ctx, stale, make([]byte, 4)), alloc.ErrFreed},
@@ -77,7 +78,7 @@ func TestBadInputIsTypedAndMovesNoCounter(t *testing.T) {
 			"unaligned fill":        {w.q1.Fill(view(1, 4), 0), alloc.ErrAlignment},
 			"unaligned copy":        {w.q1.Copy(view(0, 3), view(8, 3)), alloc.ErrAlignment},
 
-			"released event":        {w.q2.Wait(released), alloc.ErrClosed},
+			"closed event":          {w.q2.Wait(closedEvent), alloc.ErrClosed},
 			"nil event":             {w.q2.Wait(nil), alloc.ErrInvalid},
 			"nil function":          {w.q1.Submit(nil), alloc.ErrInvalid},
 			"wait for no timeline":  {w.q1.WaitFor(alloc.Point{Value: 1}), alloc.ErrInvalid},
@@ -103,7 +104,7 @@ func TestZeroBufferIsHarmless(t *testing.T) {
 		var empty alloc.Buffer
 		calls := w.watch()
 		w.ok(errors.Join(
-			w.a.Free(empty), w.a.Use(empty, w.q2), w.q1.Fill(empty, 1), w.q1.Copy(empty, empty),
+			w.a.Free(empty), w.a.Use(w.q2, empty), w.q1.Fill(empty, 1), w.q1.Copy(empty, empty),
 			w.q1.Upload(w.Context(), empty, nil), w.q1.Download(w.Context(), nil, empty), errOf(empty.Slice(0, 0)),
 		))
 		assert.Empty(w, calls.of(append(memoryCalls, "Stream.Fill", "Stream.Copy")...))
@@ -129,7 +130,7 @@ func TestEveryCallAfterCloseIsRefused(t *testing.T) {
 			"FreeAddr":         w.a.FreeAddr(b.Addr()),
 			"FreeOrdered":      w.a.FreeOrdered(w.q1, b, alloc.Order{}),
 			"Lookup":           errOf(w.a.Lookup(b.Addr())),
-			"Use":              w.a.Use(b, w.q2),
+			"Use":              w.a.Use(w.q2, b),
 			"Import":           errOf(w.a.Import(nil, make([]byte, kib))),
 			"NewQueue":         errOf(w.a.NewQueue()),
 			"AdoptQueue":       errOf(w.a.AdoptQueue(w.sim.NewQueue())),
@@ -153,12 +154,31 @@ func TestEveryCallAfterCloseIsRefused(t *testing.T) {
 		} {
 			assert.ErrorIs(w, err, alloc.ErrClosed, name)
 		}
-		// These may succeed, but must not reach the device.
-		_, _ = event.Done()
-		_ = errors.Join(event.Wait(ctx), event.Release(), w.q1.Close(), pool.Close(), w.a.Close())
+		assert.ErrorIs(w, errOf(event.Done()), alloc.ErrClosed)
+		assert.ErrorIs(w, event.Wait(ctx), alloc.ErrClosed)
+		w.ok(errors.Join(event.Close(), w.q1.Close(), pool.Close(), w.a.Close()))
 		w.a.KeepAlive()
 		assert.Equal(w, before, w.a.Snapshot().Stats)
 		assert.Empty(w, calls.of())
+	})
+}
+
+func TestClosingTwiceDoesNothing(t *testing.T) {
+	eachMode(t, setup{}, func(w *world) {
+		q := w.queue()
+		kept := w.take(q, kib) // a second Close must not drop this reference to q
+		event, eventErr := q.Record()
+		graph, graphErr := q.BeginCapture()
+		pool, poolErr := w.a.NewPool(w.Context(), alloc.PoolOptions{})
+		w.ok(errors.Join(eventErr, graphErr, poolErr))
+		w.sim.FinishAll()
+		for _, c := range []io.Closer{graph, event, pool, q} {
+			w.ok(c.Close())
+			before := w.a.Stats()
+			w.ok(c.Close())
+			assert.Equal(w, before, w.a.Stats(), "%T", c)
+		}
+		w.free(kept)
 	})
 }
 
@@ -178,9 +198,6 @@ func TestBadInputNilAndZeroReceivers(t *testing.T) {
 			reflect.TypeFor[*alloc.Queue](),
 		} {
 			for _, receiver := range []reflect.Value{reflect.Zero(typ), reflect.New(typ.Elem())} {
-				if receiver.IsNil() && typ == reflect.TypeFor[*alloc.Queue]() {
-					continue // it is the default queue
-				}
 				for method, call := range receiver.Methods() {
 					for _, result := range call.Call(argumentsFor(call.Type(), arguments)) {
 						if result.Type() == reflect.TypeFor[error]() {

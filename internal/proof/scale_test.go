@@ -148,7 +148,7 @@ func TestScaleEverNewSizes(t *testing.T) {
 			if i%16 == 0 {
 				event, err := q.Record()
 				check(t, err)
-				check(t, errors.Join(w.q2.Wait(event), event.Release()))
+				check(t, errors.Join(w.q2.Wait(event), event.Close()))
 			}
 			w.sim.Tick()
 		})

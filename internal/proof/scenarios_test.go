@@ -425,7 +425,7 @@ func TestScenarioDeadlockThroughAHook(t *testing.T) {
 		w.take(w.q1, 256)
 		evictable := w.take(w.q1, 200*mib)
 		w.take(w.q1, 700*mib)
-		remove := w.a.OnPressure(func(*alloc.OutOfMemoryError) bool {
+		remove := w.a.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
 			m <- struct{}{}
 			defer func() { <-m }()
 			assert.Equal(w, w.a.Stats().Device.Live, w.a.Snapshot().Stats.Device.Live)
@@ -440,7 +440,7 @@ func TestScenarioDeadlockThroughAHook(t *testing.T) {
 		w.ok(errors.Join(err, <-pressed))
 
 		remove()
-		w.a.OnPressure(func(*alloc.OutOfMemoryError) bool { return true })
+		w.a.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool { return true })
 		require.ErrorIs(w, errOf(w.a.Alloc(w.q1, 200*mib)), alloc.ErrOutOfMemory, "a callback that frees nothing")
 	})
 }

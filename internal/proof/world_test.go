@@ -197,7 +197,7 @@ func (w *world) kernel(q *alloc.Queue, b alloc.Buffer, mode alloctest.Mode, valu
 func (w *world) share(b alloc.Buffer, q *alloc.Queue) {
 	w.Helper()
 	w.sim.FinishAll()
-	w.ok(w.a.Use(b, q))
+	w.ok(w.a.Use(q, b))
 	w.kernel(q, b, alloctest.Read, 0)
 }
 

@@ -114,7 +114,7 @@ func (b *brake) dropFinished() error {
 	for _, s := range b.pending {
 		done, err := s.event.Done()
 		if done {
-			err = s.event.Release()
+			err = s.event.Close()
 		} else {
 			kept = append(kept, s)
 		}
@@ -131,7 +131,7 @@ func (b *brake) backlog() *Backlog {
 
 func (b *brake) close() (err error) {
 	for _, s := range b.pending {
-		err = errors.Join(err, s.event.Release())
+		err = errors.Join(err, s.event.Close())
 	}
 	for _, buf := range b.ballast {
 		err = errors.Join(err, b.a.Free(buf))

@@ -115,7 +115,7 @@ func (p *player) playRare(ctx context.Context, i int) (err error) {
 	if s.size == 0 {
 		return nil
 	}
-	if err := p.a.Use(*slot, q); err != nil || s.call == callUse {
+	if err := p.a.Use(q, *slot); err != nil || s.call == callUse {
 		return err
 	}
 	return p.a.Free(*slot)

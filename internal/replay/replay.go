@@ -55,12 +55,12 @@ type Result struct {
 	DriverReserved *int64 `json:"driver_reserved_bytes,omitempty"`
 
 	ColdMillis      float64 `json:"cold_ms"`
-	ColdDriverCalls int64   `json:"cold_driver_calls"`
+	ColdMemoryCalls int64   `json:"cold_memory_calls"`
 	ColdPageMoves   int64   `json:"cold_page_moves"`
 
 	// WarmNanosPerOp is for the median warm pass, and the counts are for the last.
 	WarmNanosPerOp  float64 `json:"warm_ns_per_op"`
-	WarmDriverCalls int64   `json:"warm_driver_calls"`
+	WarmMemoryCalls int64   `json:"warm_memory_calls"`
 	WarmEventCalls  int64   `json:"warm_event_calls"`
 	WarmPageMoves   int64   `json:"warm_page_moves"`
 	WarmHeapAllocs  uint64  `json:"warm_heap_allocs"`
@@ -127,7 +127,7 @@ type runner struct {
 // passFigures are measured over the timed part of one pass.
 type passFigures struct {
 	took                               time.Duration
-	driverCalls, eventCalls, pageMoves int64
+	memoryCalls, eventCalls, pageMoves int64
 	heapAllocs                         uint64
 }
 
@@ -150,14 +150,14 @@ func (r *runner) run(ctx context.Context) (Result, error) {
 		}
 		if pass == 0 {
 			res.ColdMillis = f.took.Seconds() * 1e3
-			res.ColdDriverCalls, res.ColdPageMoves = f.driverCalls, f.pageMoves
+			res.ColdMemoryCalls, res.ColdPageMoves = f.memoryCalls, f.pageMoves
 			res.ColdPeakReserved = r.a.Stats().Device.PeakReserved
 			continue
 		}
 		warm = append(warm, f.took)
 		slices.Sort(warm)
 		res.WarmNanosPerOp = float64(warm[len(warm)/2]) / float64(res.Ops)
-		res.WarmDriverCalls, res.WarmEventCalls, res.WarmPageMoves = f.driverCalls, f.eventCalls, f.pageMoves
+		res.WarmMemoryCalls, res.WarmEventCalls, res.WarmPageMoves = f.memoryCalls, f.eventCalls, f.pageMoves
 		res.WarmHeapAllocs = f.heapAllocs
 	}
 
@@ -225,7 +225,7 @@ func (r *runner) timePass(ctx context.Context, pass int) (passFigures, error) {
 	after := r.a.Stats()
 	return passFigures{
 		took:        took,
-		driverCalls: after.MemoryCalls - before.MemoryCalls,
+		memoryCalls: after.MemoryCalls - before.MemoryCalls,
 		eventCalls:  after.EventCalls - before.EventCalls,
 		pageMoves:   after.PageMoves - before.PageMoves,
 		heapAllocs:  heapAfter.Mallocs - heapBefore.Mallocs,

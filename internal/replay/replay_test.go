@@ -61,7 +61,7 @@ func TestFiguresAgreeWithTheTraceAndTheDevice(t *testing.T) {
 	assert.Equal(t, sim.Stats().PeakHeld, r.PeakReserved)
 	assert.Equal(t, &r.Reserved, r.DriverReserved)
 	assert.GreaterOrEqual(t, r.ColdPeakReserved, r.PeakLive)
-	assert.Greater(t, r.ColdDriverCalls, r.WarmDriverCalls)
+	assert.Greater(t, r.ColdMemoryCalls, r.WarmMemoryCalls)
 }
 
 func TestVerifyLeavesDeviceFiguresAlone(t *testing.T) {

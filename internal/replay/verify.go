@@ -178,7 +178,7 @@ func (v *verifier) read(i int) error {
 	v.checked = append(v.checked, check{op.Buffer, p.addr})
 	if op.Action == trace.Free && written != nil {
 		v.written[slot] = nil
-		return written.Release()
+		return written.Close()
 	}
 	return nil
 }

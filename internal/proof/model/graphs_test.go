@@ -64,7 +64,7 @@ func (m *machine) captureOlder(g *graph, b *buffer) {
 	if m.oneIn(2) {
 		m.must(g.Retain(b.Buffer))
 	} else {
-		m.must(m.a.Use(b.Buffer, g.queue.Queue))
+		m.must(m.a.Use(g.queue.Queue, b.Buffer))
 	}
 	m.captureKernel(g, b)
 }

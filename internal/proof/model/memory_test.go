@@ -159,7 +159,7 @@ func (m *machine) offerRelief() (done func()) {
 	}
 	var asked atomic.Bool
 	var err error
-	remove := m.a.OnPressure(func(*alloc.OutOfMemoryError) bool {
+	remove := m.a.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
 		if asked.Swap(true) {
 			return false
 		}
@@ -286,7 +286,7 @@ func (m *machine) misuse() bool {
 		return false
 	}
 	m.expect(alloc.ErrFreed, m.a.Free(stale))
-	m.expect(alloc.ErrFreed, m.a.Use(stale, q.Queue))
+	m.expect(alloc.ErrFreed, m.a.Use(q.Queue, stale))
 	m.expect(alloc.ErrFreed, q.Fill(stale, 0))
 	m.expect(alloc.ErrFreed, m.a.FreeOrdered(q.Queue, stale, alloc.Order{}))
 	view, err := live.Slice(0, live.Size())

@@ -109,7 +109,7 @@ func (m *machine) keepLastEvent(q *queue) {
 
 func (m *machine) releaseEvents(keep int) {
 	for ; len(m.closed) > keep; m.closed = m.closed[1:] {
-		m.must(m.closed[0].last.Release())
+		m.must(m.closed[0].last.Close())
 		m.closed[0].last = nil
 	}
 }
@@ -131,7 +131,7 @@ func (m *machine) order(from, to *queue) {
 		e, err := from.Record()
 		m.must(err)
 		m.must(to.Wait(e))
-		m.must(e.Release())
+		m.must(e.Close())
 	}
 }
 

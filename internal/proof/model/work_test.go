@@ -51,7 +51,7 @@ func (m *machine) launch(q *queue, k kernel) {
 func (m *machine) use(b *buffer, q *queue) {
 	if q != b.owner && !slices.Contains(b.users, q) {
 		b.users = append(b.users, q)
-		m.must(m.a.Use(b.Buffer, q.Queue))
+		m.must(m.a.Use(q.Queue, b.Buffer))
 	}
 }
 
@@ -200,7 +200,7 @@ func (m *machine) pollEvent(q *queue) {
 		done, err = e.Done()
 		m.must(err)
 	}
-	m.must(e.Release())
+	m.must(e.Close())
 }
 
 // touchOnHost checks and rewrites the bytes of b. The device cannot see the host,
