@@ -153,10 +153,7 @@ func (a *Allocator) newDemand(r Request) (demand, error) {
 func (a *Allocator) allocate(ctx context.Context, d *demand) (buf Buffer, err error) {
 	a.KeepAlive()
 	a.mu.Lock()
-	served := false
-	if !d.wait || a.waiting == 0 {
-		buf, served = a.allocateReadyLocked(d)
-	}
+	buf, served := a.allocateReadyLocked(d)
 	a.mu.Unlock()
 	if !served && !d.wait {
 		buf, served, err = a.allocateFromOneQueue(d)
@@ -176,7 +173,7 @@ func (a *Allocator) allocateReadyLocked(d *demand) (Buffer, bool) {
 	if g := d.queue.capture; g != nil && (refusal == nil || errors.Is(refusal, errBehindParked)) {
 		b = g.reuseLocked(d)
 	}
-	if b == nil && refusal == nil {
+	if b == nil && refusal == nil && (!d.wait || a.waiting == 0) {
 		b = d.heap.takeReady(d)
 	}
 	if b == nil {
@@ -277,6 +274,9 @@ func (a *Allocator) admitLocked(b *block, d *demand) Buffer {
 	a.letLocked(b, d.requested, d.heap.account)
 	if d.pool != nil {
 		d.pool.addLocked(b)
+	}
+	if d.guaranteed() {
+		a.announceRoomLocked() // less is set aside, though perhaps no more is reserved
 	}
 	if g := d.queue.capture; g != nil {
 		g.retainLocked(b)

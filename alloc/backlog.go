@@ -110,8 +110,16 @@ func (q *Queue) pushLocked(t *task) {
 	go q.work(ctx, t)
 }
 
+// work runs the backlog from t on. If the program's function ends the goroutine,
+// as a failing test does, another takes over.
 func (q *Queue) work(ctx context.Context, t *task) {
 	a, l := q.a, &q.backlog
+	defer func() {
+		if t != nil {
+			t.run = func(context.Context) error { return fmt.Errorf("%w: runtime.Goexit", ErrPanic) }
+			go q.work(ctx, t)
+		}
+	}()
 	for t != nil {
 		a.mu.Lock()
 		err := a.err

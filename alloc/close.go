@@ -11,8 +11,8 @@ import (
 	"github.com/gpumem/gpumem/internal/bytesize"
 )
 
-// closeTries is how often Close tries each step: nobody can try again after it.
-const closeTries = 3
+// maxTries is for driver calls that the program cannot try again itself.
+const maxTries = 3
 
 // A LeakError reports the buffers that were live when their allocator was closed.
 type LeakError struct {
@@ -90,6 +90,7 @@ func (a *Allocator) Close() error { return a.Shutdown(context.Background()) }
 
 // Shutdown is [Allocator.Close], but stops waiting when ctx ends. The allocator
 // is then closed but still holds its memory, until either is called again.
+// Requests of other allocators that wait for its queues go on waiting until then.
 func (a *Allocator) Shutdown(ctx context.Context) error {
 	if !a.valid() {
 		return errNoAllocator
@@ -135,7 +136,7 @@ func (a *Allocator) Shutdown(ctx context.Context) error {
 }
 
 func retry(f func() error) (err error) {
-	for range closeTries {
+	for range maxTries {
 		if err = f(); err == nil || errors.Is(err, ErrDeviceLost) {
 			break
 		}

@@ -331,7 +331,9 @@ func (g *Graph) reuseLocked(d *demand) *block {
 	best := -1
 	for i, b := range g.scratch {
 		fits := b.Data.segment.heap == d.heap && d.size <= b.Size && b.Size <= 4*d.size && addrOf(b)%uint64(d.align) == 0
-		if fits && (best < 0 || b.Size < g.scratch[best].Size) {
+		from := b.Data.extra.freedFrom
+		setAside := from != nil && from != d.pool && from.opts.Guaranteed
+		if fits && !setAside && (best < 0 || b.Size < g.scratch[best].Size) {
 			best = i
 		}
 	}

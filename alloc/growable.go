@@ -188,6 +188,10 @@ func (s *segment) back(d *demand, size int64) error {
 	if g.mapped < n {
 		addr := s.chunk.Addr + uint64(int64(g.mapped)*pageSize)
 		if err := a.memoryCall("mapping pages", a.mapper.Map(addr, g.pages[g.mapped:n])); err != nil {
+			unmapped := g.pages[g.mapped:]
+			g.pages = g.pages[:g.mapped]
+			s.charge(-int64(len(unmapped)) * pageSize)
+			h.discardPages(unmapped)
 			return err
 		}
 		g.mapped = n

@@ -109,6 +109,7 @@ func (q *Queue) mark() (point, error) {
 // pin returns the first mark that covers epoch, recording one if need be, or nil
 // if epoch is reached.
 func (q *Queue) pin(epoch uint64) (*mark, error) {
+	var err error
 	for {
 		q.a.mu.Lock()
 		reached, m := epoch <= q.reached, q.marks.covering(epoch)
@@ -116,12 +117,16 @@ func (q *Queue) pin(epoch uint64) (*mark, error) {
 			m.pinLocked()
 		}
 		q.a.mu.Unlock()
-		if reached {
+		switch {
+		case reached:
 			return nil, nil
-		} else if m != nil {
+		case m != nil:
 			return m, nil
+		case err != nil:
+			return nil, err
 		}
-		if _, err := q.mark(); err != nil {
+		// A capture that has begun meanwhile refuses a mark, but has recorded its own.
+		if _, err = q.mark(); err != nil && !errors.Is(err, ErrCapturing) {
 			return nil, err
 		}
 	}

@@ -71,8 +71,12 @@ func (a *Allocator) NewPool(ctx context.Context, opts PoolOptions) (*Pool, error
 	open := func() error {
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		if err := d.refusal(); err != nil {
-			return err
+		c := d.heap.account
+		switch {
+		case a.err != nil:
+			return a.err
+		case opts.Guaranteed && opts.Budget > c.capacity-c.Live-c.parked-c.promised:
+			return errOverLimit
 		}
 		a.pools[p] = struct{}{}
 		p.life, p.end = context.WithCancelCause(a.ctx)

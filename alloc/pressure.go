@@ -149,7 +149,7 @@ func (a *Allocator) obtainInTurn(ctx context.Context, d *demand, try func() erro
 			line.pass()
 		}
 	}()
-	for {
+	for askCallbacks := true; ; {
 		a.mu.Lock()
 		roomMade := a.listenForRoomLocked()
 		needsLine := !d.guaranteed() && !errors.Is(d.refusal(), errOverBudget)
@@ -165,10 +165,16 @@ func (a *Allocator) obtainInTurn(ctx context.Context, d *demand, try func() erro
 			line.pass()
 			inLine = false
 		}
-		err := a.obtainUnderPressure(ctx, d, try)
+		attempt := a.scavenge
+		if askCallbacks {
+			attempt = a.obtainUnderPressure
+		}
+		err := attempt(ctx, d, try)
 		if !errors.Is(err, ErrOutOfMemory) {
 			return err
 		}
+		// The callbacks' own frees, if only of staging, must not get them asked for ever.
+		askCallbacks = !askCallbacks || !isClosed(roomMade)
 		if err := a.sleepUntilRoom(ctx, roomMade, err); err != nil {
 			return err
 		}

@@ -127,8 +127,11 @@ func (a *Allocator) awaitFrees(ctx context.Context, enough func() bool) (waited 
 			return waited, err
 		}
 	}
-	freed, err := a.pollPeers(ctx, true)
-	if err != nil {
+	var freed bool
+	if err := within(ctx, a.ctx, func(ctx context.Context) (err error) {
+		freed, err = a.pollPeers(ctx, true)
+		return err
+	}); err != nil {
 		return waited, err
 	}
 	inspected, err := a.inspectQuarantine(ctx)
@@ -247,19 +250,27 @@ func (h *heap) restampFrames(upTo, by point) {
 // program is capturing without having said so.
 func (q *Queue) checkUndeclaredCapture() error {
 	capturer, ok := q.stream.(Capturer)
-	if !ok || q.capturing() {
+	if !ok || q.explainsCapture() {
 		return nil
 	}
 	var capturing bool
 	err := q.call("asking for a capture", func() (err error) {
 		capturing, err = capturer.Capturing()
-		capturing = capturing && !q.capturing()
+		capturing = capturing && !q.explainsCapture()
 		return err
 	})
 	if capturing {
 		return fmt.Errorf("%w: call DeclareCapture first, or reserve memory ahead", ErrCapturing)
 	}
 	return err
+}
+
+// explainsCapture reports whether a declared capture would make the driver say
+// that q is being captured. Stream 0 takes part in those of other streams.
+func (q *Queue) explainsCapture() bool {
+	q.a.mu.Lock()
+	defer q.a.mu.Unlock()
+	return q.capture != nil || q == q.a.defaultQueue && q.a.captures > 0
 }
 
 // anyCapture reports whether any queue is being captured, declared or not.

@@ -39,7 +39,8 @@ type staging struct {
 func (a *Allocator) newStaging(size, smallPiece int64) *staging {
 	room := min(maxStaged, a.accounts[hostAccount].capacity/2)
 	piece, stagers := smallPiece, int64(1)
-	if size > smallTransfer {
+	// Other goroutines would not count as inside the callback, and would call it again.
+	if size > smallTransfer && !insideCallback() {
 		piece, stagers = pieceSize, min(maxStagers, size/pieceSize, int64(runtime.GOMAXPROCS(0)))
 	}
 	piece = max(unit, min(piece, room/(2*stagers), a.largest)&^(unit-1))
@@ -139,7 +140,7 @@ func (q *Queue) send(ctx context.Context, dst Buffer, src []byte) error {
 	if err != nil {
 		return err
 	}
-	defer q.a.unstage(staged)
+	defer q.unstageSent(staged)
 	uncached.Copy(staged.hostBytes(), src)
 	return q.Copy(dst, staged)
 }
@@ -226,6 +227,20 @@ func (a *Allocator) unstage(staged Buffer) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	a.freeLocked(staged.block)
+}
+
+// unstageSent frees staged, whose copy has been queued. If that was submitted, a
+// [Queue.Hold] need not keep it: the program's own work does not touch it.
+func (q *Queue) unstageSent(staged Buffer) {
+	a := q.a
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if !q.backlog.empty() || q.capture != nil {
+		a.freeLocked(staged.block)
+		return
+	}
+	a.evacuateLocked(staged.block).waits.add(q.now())
+	a.dropQueuesLocked(staged.block)
 }
 
 // unstageFinished frees staged, which the GPU is done with, for the next piece.

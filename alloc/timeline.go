@@ -225,7 +225,7 @@ func (q *Queue) submitSignal(points []Point, failure error) error {
 func (q *Queue) deliverSignals(s signal) {
 	defer q.leave()
 	for more := true; more; {
-		deliver(s.points, cmp.Or(s.failure, q.await(q.a.ctx, s.epoch)))
+		deliver(s.points, cmp.Or(s.failure, q.awaitForSignal(s.epoch)))
 		q.a.mu.Lock()
 		q.signals[0], q.signals = signal{}, q.signals[1:]
 		if more = len(q.signals) > 0; more {
@@ -233,6 +233,17 @@ func (q *Queue) deliverSignals(s signal) {
 		}
 		q.a.mu.Unlock()
 	}
+}
+
+// awaitForSignal fails only if the allocator has stopped, since those whom a failed
+// signal releases may free what the work before it uses.
+func (q *Queue) awaitForSignal(epoch uint64) error {
+	a := q.a
+	err := retry(func() error { return q.await(a.ctx, epoch) })
+	if err != nil && a.ctx.Err() == nil {
+		return a.failed("signalling a timeline", fmt.Errorf("%w: %w", ErrDeviceLost, err))
+	}
+	return err
 }
 
 // deliver signals the points or, if err is not nil, fails their timelines.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"log/slog"
 	"math/rand/v2"
+	"runtime"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -261,5 +262,14 @@ func TestCloseInTheMiddleOfEverything(t *testing.T) {
 				assert.Equal(w, made, w.sim.Stats().Calls, "calls after Close")
 			})
 		}
+	})
+}
+
+func TestHeldLaunchMayEndItsGoroutine(t *testing.T) {
+	eachMode(t, setup{}, func(w *world) {
+		line := w.a.NewTimeline()
+		w.ok(errors.Join(w.q1.WaitFor(line.At(1)), w.q1.Submit(func() error { runtime.Goexit(); return nil }), line.Signal(1)))
+		assert.ErrorIs(w, w.q1.Synchronize(w.Context()), alloc.ErrPanic)
+		w.ok(w.q1.Synchronize(w.Context()))
 	})
 }

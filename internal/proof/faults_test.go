@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"maps"
+	"math"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -302,5 +303,44 @@ func TestDeviceLossReleasesAllWaiters(t *testing.T) {
 		for _, name := range slices.Sorted(maps.Keys(waiters)) {
 			assert.ErrorIs(w, <-waiters[name], alloc.ErrDeviceLost, name)
 		}
+	})
+}
+
+// failFirst makes the next n calls of method fail with err.
+func (w *world) failFirst(n int32, method string, err error) {
+	var calls atomic.Int32
+	w.sim.SetHook(func(called string) error {
+		if called == method && calls.Add(1) <= n {
+			return err
+		}
+		return nil
+	})
+}
+
+func TestFaultInGrowKeepsNoPages(t *testing.T) {
+	inWorld(t, setup{}, true, func(w *world) {
+		g, err := w.a.NewGrowable(w.Context(), alloc.Request{Queue: w.q1, Size: 2 * mib}, gib)
+		w.ok(err)
+		w.failFirst(1, "Map", errInjected)
+		require.ErrorIs(w, g.Grow(w.Context(), 60*mib), errInjected)
+		assert.EqualValues(w, 2*mib, w.a.Stats().Device.Reserved)
+		w.ok(g.Grow(w.Context(), 60*mib))
+	})
+}
+
+// A signal that failed under running work would let an ordered free go ahead.
+func TestFaultInAWaitFailsNoSignalWhileTheAllocatorRuns(t *testing.T) {
+	eachMode(t, setup{}, func(w *world) {
+		line := w.a.NewTimeline()
+		w.take(w.q1, mib)
+		w.failFirst(1, "Mark.Wait", errInjected)
+		w.ok(errors.Join(w.q1.Signal(line.At(1)), line.Wait(w.Context(), 1)))
+
+		w.take(w.q1, mib)
+		w.failFirst(math.MaxInt32, "Mark.Wait", errInjected)
+		w.ok(w.q1.Signal(line.At(2)))
+		assert.ErrorIs(w, line.Wait(w.Context(), 2), errInjected)
+		assert.ErrorIs(w, errOf(w.a.Alloc(w.q1, mib)), alloc.ErrDeviceLost)
+		w.sim.FinishAll()
 	})
 }
