@@ -7,6 +7,7 @@ import (
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/alloc/alloctest"
+	"github.com/gpumem/gpumem/host"
 )
 
 // Code that has its own streams, and keeps only addresses, needs two calls.
@@ -63,4 +64,24 @@ func Example_twoGPUs() {
 	check(q1.Download(ctx, got, dst))
 	fmt.Printf("%s\n", got)
 	// Output: hello
+}
+
+// A fence of the program's own ends a buffer's use.
+func ExampleAllocator_FreeOrdered() {
+	dev := must(host.Open(0))
+	defer dev.Close()
+	a := must(alloc.New(dev, alloc.Options{}))
+	defer a.Close()
+	fence, frees := a.NewTimeline(), must(a.NewQueue()) // on its own queue, the wait holds up no other work
+
+	buf := must(a.Alloc(nil, 1<<20))
+	check(a.FreeOrdered(frees, buf, alloc.Order{Wait: []alloc.Point{fence.At(1)}}))
+	fmt.Println("live before the fence:", a.Stats().Device.Live)
+
+	check(fence.Signal(1)) // from your completion handler
+	check(frees.Synchronize(context.Background()))
+	fmt.Println("after it:", a.Stats().Device.Live)
+	// Output:
+	// live before the fence: 1048576
+	// after it: 0
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -55,4 +56,24 @@ func ExampleAllocator_NewPool_guaranteed() {
 	// Output:
 	// beside the first: context deadline exceeded
 	// after it: <nil>
+}
+
+func ExampleRequest_wait() {
+	dev := must(host.Open(0))
+	defer dev.Close()
+	a := must(alloc.New(dev, alloc.Options{Limit: 64 << 20}))
+	defer a.Close()
+
+	// There is room for one at a time, so they take turns.
+	var jobs sync.WaitGroup
+	for range 4 {
+		jobs.Go(func() {
+			buf := must(a.AllocWith(context.Background(), alloc.Request{Size: 48 << 20, Wait: true}))
+			check(a.Free(buf))
+		})
+	}
+	jobs.Wait()
+	used := a.Stats().Device
+	fmt.Println(used.Allocs, "buffers, peak live:", used.PeakLive>>20, "MiB")
+	// Output: 4 buffers, peak live: 48 MiB
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/host"
@@ -53,4 +54,18 @@ func ExampleOptions_noGrow() {
 	// Output:
 	// out of memory: true
 	// driver calls for memory: 0
+}
+
+func ExampleOptions_idleTimeout() {
+	dev := must(host.Open(0))
+	defer dev.Close()
+	a := must(alloc.New(dev, alloc.Options{IdleTimeout: 10 * time.Millisecond}))
+	defer a.Close()
+
+	check(a.Free(must(a.Alloc(nil, 64<<20))))
+	for a.Stats().Device.Reserved > 0 {
+		time.Sleep(time.Millisecond) // the server is quiet
+	}
+	fmt.Println("gave back", a.Stats().Device.PeakReserved>>20, "MiB")
+	// Output: gave back 64 MiB
 }
