@@ -8,6 +8,7 @@ import (
 	"reflect"
 	"sync"
 
+	"github.com/gpumem/gpumem/internal/crew"
 	"github.com/gpumem/gpumem/internal/fit"
 	"github.com/gpumem/gpumem/residency"
 )
@@ -59,6 +60,7 @@ type Allocator struct {
 	sites   siteTable
 	history history
 	debug   debugState
+	copiers crew.Crew // of transfers
 
 	// err is ErrClosed or the loss of the device; ctx ends with it.
 	err    error

@@ -115,6 +115,7 @@ func (a *Allocator) Shutdown(ctx context.Context) error {
 	if err := receive(ctx, context.Background(), end.quiet); err != nil {
 		return err
 	}
+	a.copiers.Wait()
 	drainErr := a.drain(ctx)
 	if drainErr != nil && ctx.Err() != nil {
 		return ctx.Err()

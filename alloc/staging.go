@@ -1,13 +1,10 @@
 package alloc
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"runtime"
-	"sync"
-	"sync/atomic"
 
 	"github.com/gpumem/gpumem/internal/uncached"
 )
@@ -15,46 +12,35 @@ import (
 // Go memory is staged in pieces, so that the host copies some while the GPU moves
 // the others.
 const (
-	pieceSize = 1 << 20
-	// A small download has smaller pieces, as its caller waits for the first.
-	smallDownloadPiece = 512 << 10
-	// One core is slower than the bus, but a small transfer is over before another has woken.
-	smallTransfer = 2 << 20
-	maxStagers    = 8
-	// piecesPerMark share the driver calls that find out when they have been sent.
-	piecesPerMark = 4
+	pieceSize = 2 << 20
 	// maxStaged bounds the pieces that one transfer has in flight.
 	maxStaged = 16 << 20
+	// piecesPerMark share the driver calls that find out when they have been sent.
+	piecesPerMark = 4
+
+	bytesPerHelper = 1 << 20
+	maxHelpers     = 7
 )
 
-// A staging deals the pieces of one transfer out to its goroutines.
+// A staging is the plan of one transfer.
 type staging struct {
 	size, piece int64
-	stagers     int
-	window      int  // pieces in flight for each goroutine
-	paced       bool // it is too large to be in flight all at once
-	next        atomic.Int64
+	window      int // pieces in flight
+	helpers     int // goroutines that share the copying
 }
 
-func (a *Allocator) newStaging(size, smallPiece int64) *staging {
+func (a *Allocator) planStaging(size int64) staging {
 	room := min(maxStaged, a.accounts[hostAccount].capacity/2)
-	piece, stagers := smallPiece, int64(1)
-	// Other goroutines would not count as inside the callback, and would call it again.
-	if size > smallTransfer && !insideCallback() {
-		piece, stagers = pieceSize, min(maxStagers, size/pieceSize, int64(runtime.GOMAXPROCS(0)))
+	s := staging{size: size, piece: max(unit, min(pieceSize, room/2, a.largest)&^(unit-1))}
+	s.window = int(max(1, room/s.piece))
+	if size >= bytesPerHelper {
+		s.helpers = int(min(size/bytesPerHelper, maxHelpers, int64(runtime.GOMAXPROCS(0)-1)))
 	}
-	piece = max(unit, min(piece, room/(2*stagers), a.largest)&^(unit-1))
-	return &staging{size: size, piece: piece, stagers: int(stagers), window: int(max(1, room/piece/stagers)), paced: size > room}
-}
-
-// claim returns the next piece; it is empty if there is none.
-func (s *staging) claim() (from, to int64) {
-	to = s.next.Add(s.piece)
-	return min(to-s.piece, s.size), min(to, s.size)
+	return s
 }
 
 // inPieces checks a transfer between buf and data, and has work carry it out.
-func (q *Queue) inPieces(buf Buffer, data []byte, smallPiece int64, work func(*staging) error) error {
+func (q *Queue) inPieces(buf Buffer, data []byte, work func(staging) error) error {
 	size := int64(len(data))
 	if size > buf.size {
 		return fmt.Errorf("%w: %d bytes for a buffer of %d", ErrSize, size, buf.size)
@@ -69,28 +55,14 @@ func (q *Queue) inPieces(buf Buffer, data []byte, smallPiece int64, work func(*s
 	if err := q.declareOperand(buf.view(0, 0)); err != nil || size == 0 {
 		return err
 	}
-
-	s := q.a.newStaging(size, smallPiece)
-	errs := make([]error, s.stagers)
-	run := func(i int) {
-		if errs[i] = work(s); errs[i] != nil {
-			s.next.Store(size)
-		}
-	}
-	var others sync.WaitGroup
-	for i := 1; i < len(errs); i++ {
-		others.Go(func() { run(i) })
-	}
-	run(0)
-	others.Wait()
-	return cmp.Or(errs...)
+	return work(q.a.planStaging(size))
 }
 
 // Upload queues a copy of src to the start of dst. It returns as soon as src has
 // been staged in host-visible memory, and never touches src after that. A large
 // upload waits for its own earlier pieces, unless they are held back.
 func (q *Queue) Upload(ctx context.Context, dst Buffer, src []byte) error {
-	return q.inPieces(dst, src, pieceSize, func(s *staging) (err error) {
+	return q.inPieces(dst, src, func(s staging) (err error) {
 		if err := q.a.checkTransferAlign(dst.view(0, s.size)); err != nil {
 			return err
 		}
@@ -100,7 +72,9 @@ func (q *Queue) Upload(ctx context.Context, dst Buffer, src []byte) error {
 				err = errors.Join(err, e.Close())
 			}
 		}()
-		for from, to := s.claim(); from < to; from, to = s.claim() {
+		paced := s.size > s.piece*int64(s.window)
+		for from := int64(0); from < s.size; from += s.piece {
+			to := min(from+s.piece, s.size)
 			if i := len(sent) - s.window; i >= 0 && sent[i].recorded() {
 				if err := sent[i].Wait(ctx); err != nil {
 					return err
@@ -111,10 +85,10 @@ func (q *Queue) Upload(ctx context.Context, dst Buffer, src []byte) error {
 					return err
 				}
 			}
-			if err := q.send(ctx, dst.view(from, to-from), src[from:to]); err != nil {
+			if err := q.send(ctx, dst.view(from, to-from), src[from:to], s.helpers); err != nil {
 				return err
 			}
-			if s.paced {
+			if paced {
 				e, err := q.Record()
 				if err != nil {
 					return err
@@ -135,13 +109,13 @@ func (q *Queue) recycleStaging() error {
 	return q.markStamps()
 }
 
-func (q *Queue) send(ctx context.Context, dst Buffer, src []byte) error {
+func (q *Queue) send(ctx context.Context, dst Buffer, src []byte, helpers int) error {
 	staged, err := q.stage(ctx, dst.size)
 	if err != nil {
 		return err
 	}
 	defer q.unstageSent(staged)
-	uncached.Copy(staged.hostBytes(), src)
+	q.a.copiers.Copy(staged.hostBytes(), src, helpers, uncached.Copy)
 	return q.Copy(dst, staged)
 }
 
@@ -158,7 +132,7 @@ type downloadPiece struct {
 // Download copies the start of src to dst, behind the work queued so far, and
 // waits for that. It never touches dst after it has returned.
 func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
-	return q.inPieces(src, dst, smallDownloadPiece, func(s *staging) (err error) {
+	return q.inPieces(src, dst, func(s staging) (err error) {
 		var inFlight []*downloadPiece
 		defer func() {
 			for _, p := range inFlight {
@@ -166,13 +140,10 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 				err = errors.Join(err, p.arrived.Close())
 			}
 		}()
-		for {
+		for from := int64(0); ; {
 			// One piece arrives while the one before it is copied.
-			for len(inFlight) < min(2, s.window) {
-				from, to := s.claim()
-				if from == to {
-					break
-				}
+			for ; len(inFlight) < min(2, s.window) && from < s.size; from += s.piece {
+				to := min(from+s.piece, s.size)
 				p, err := q.fetch(ctx, src.view(from, min(q.a.transferSize(to-from), src.size-from)))
 				if err != nil {
 					return err
@@ -189,7 +160,7 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 			} else if p.skipped != nil {
 				return p.skipped
 			}
-			copy(p.dst, p.staged.hostBytes())
+			q.a.copiers.Copy(p.dst, p.staged.hostBytes()[:len(p.dst)], s.helpers, func(dst, src []byte) { copy(dst, src) })
 			inFlight = inFlight[1:]
 			q.a.unstageFinished(p.staged)
 			if err := p.arrived.Close(); err != nil {

@@ -62,8 +62,8 @@ func (r *rig) drivers(q *alloc.Queue, name string, args ...uintptr) contender {
 }
 
 func BenchmarkTransfer(b *testing.B) {
-	for _, size := range []int64{mib, 4 * mib, 16 * mib, 256 * mib} {
-		b.Run(fmt.Sprint(size/mib, "MiB"), func(b *testing.B) {
+	for _, size := range []int64{64 << 10, mib, 4 * mib, 16 * mib, 256 * mib} {
+		b.Run(fmt.Sprint(size>>10, "KiB"), func(b *testing.B) {
 			r := newRig(b, alloc.Options{})
 			q, slice := r.queue(), bytes.Repeat([]byte{1}, int(size))
 			var pin runtime.Pinner
@@ -73,16 +73,21 @@ func BenchmarkTransfer(b *testing.B) {
 			theirs, theirsPinned := uintptr(r.chunk(size, alloc.DeviceLocal).Addr), uintptr(r.chunk(size, alloc.HostVisible).Addr)
 			pageable, n := uintptr(unsafe.Pointer(&slice[0])), uintptr(size)
 
-			b.Run("upload-slice", func(b *testing.B) {
-				raceBandwidth(b, size, gib, r.ours(q, func() error { return q.Upload(b.Context(), buf, slice) }),
-					r.drivers(q, "cuMemcpyHtoDAsync_v2", theirs, pageable, n, q.Native()))
-			})
+			upload := func(total int64) func(*testing.B) {
+				return func(b *testing.B) {
+					raceBandwidth(b, size, total, r.ours(q, func() error { return q.Upload(b.Context(), buf, slice) }),
+						r.drivers(q, "cuMemcpyHtoDAsync_v2", theirs, pageable, n, q.Native()))
+				}
+			}
+			round := min(1024*size, gib)
+			b.Run("upload-slice", upload(round))
+			b.Run("upload-slice-and-wait", upload(size))
 			b.Run("download-slice", func(b *testing.B) {
-				raceBandwidth(b, size, gib, r.ours(q, func() error { return q.Download(b.Context(), slice, buf) }),
+				raceBandwidth(b, size, round, r.ours(q, func() error { return q.Download(b.Context(), slice, buf) }),
 					r.drivers(q, "cuMemcpyDtoHAsync_v2", pageable, theirs, n, q.Native()))
 			})
 			b.Run("upload-pinned", func(b *testing.B) {
-				raceBandwidth(b, size, 4*gib, r.ours(q, func() error { return q.Copy(buf, pinned) }),
+				raceBandwidth(b, size, 4*round, r.ours(q, func() error { return q.Copy(buf, pinned) }),
 					r.drivers(q, "cuMemcpyHtoDAsync_v2", theirs, theirsPinned, n, q.Native()))
 			})
 		})
