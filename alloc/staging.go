@@ -12,13 +12,16 @@ import (
 // Go memory is staged in pieces, so that the host copies some while the GPU moves
 // the others.
 const (
-	pieceSize = 2 << 20
+	// A transfer has about four pieces, within these bounds.
+	minPiece, maxPiece = 512 << 10, 2 << 20
 	// maxStaged bounds the pieces that one transfer has in flight.
 	maxStaged = 16 << 20
 	// piecesPerMark share the driver calls that find out when they have been sent.
 	piecesPerMark = 4
 
-	bytesPerHelper = 1 << 20
+	// A transfer under minShared is over before a helper has woken.
+	minShared      = 1 << 20
+	bytesPerHelper = 512 << 10
 	maxHelpers     = 7
 )
 
@@ -31,9 +34,9 @@ type staging struct {
 
 func (a *Allocator) planStaging(size int64) staging {
 	room := min(maxStaged, a.accounts[hostAccount].capacity/2)
-	s := staging{size: size, piece: max(unit, min(pieceSize, room/2, a.largest)&^(unit-1))}
+	s := staging{size: size, piece: max(unit, min(max(size/4, minPiece), maxPiece, room/2, a.largest)&^(unit-1))}
 	s.window = int(max(1, room/s.piece))
-	if size >= bytesPerHelper {
+	if size >= minShared {
 		s.helpers = int(min(size/bytesPerHelper, maxHelpers, int64(runtime.GOMAXPROCS(0)-1)))
 	}
 	return s
