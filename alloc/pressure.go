@@ -165,11 +165,12 @@ func (a *Allocator) obtainInTurn(ctx context.Context, d *demand, try func() erro
 			line.pass()
 			inLine = false
 		}
-		attempt := a.scavenge
+		var err error
 		if askCallbacks {
-			attempt = a.obtainUnderPressure
+			err = a.obtainUnderPressure(ctx, d, try)
+		} else {
+			err = a.scavenge(ctx, d, try)
 		}
-		err := attempt(ctx, d, try)
 		if !errors.Is(err, ErrOutOfMemory) {
 			return err
 		}

@@ -142,6 +142,13 @@ func TestAloneAFullCardRecovers(t *testing.T) {
 		}
 		buffers = buffers[n:]
 	}
+	// Free memory can rise once the card has been full, so count from after a first time.
+	fill()
+	release(len(buffers))
+	require.NoError(t, r.Trim(t.Context()))
+	require.GreaterOrEqual(t, r.freeMemory(), before-driverSlack)
+	before = r.freeMemory()
+
 	fill()
 	release(len(buffers) / 2)
 	fill()
