@@ -47,6 +47,7 @@ type shutdown struct {
 	begun    bool
 	finished bool
 	lost     bool // the device is
+	idle     bool // its own queues have finished all their work
 
 	turn    turnstile
 	quiet   chan struct{} // closed when it has begun and nothing is active
@@ -164,6 +165,9 @@ func (a *Allocator) drain(ctx context.Context) error {
 	if err != nil && ctx.Err() != nil {
 		return err
 	}
+	a.mu.Lock()
+	a.ending.idle = err == nil
+	a.mu.Unlock()
 	// Before the peers: they may be closing too, and waiting for this.
 	if !isClosed(a.ending.drained) {
 		close(a.ending.drained)

@@ -30,5 +30,6 @@
 // # Closing
 //
 // [Allocator.Close] also ends its queues, events, pools and graphs. Closing
-// anything that is closed already does nothing; other calls return [ErrClosed].
+// anything that is closed already does nothing, except report a lost device;
+// other calls return [ErrClosed].
 package alloc

@@ -332,7 +332,7 @@ func (g *Graph) reuseLocked(d *demand) *block {
 	for i, b := range g.scratch {
 		fits := b.Data.segment.heap == d.heap && d.size <= b.Size && b.Size <= 4*d.size && addrOf(b)%uint64(d.align) == 0
 		from := b.Data.extra.freedFrom
-		setAside := from != nil && from != d.pool && from.opts.Guaranteed
+		setAside := from != nil && from != d.pool && from.opts.Guaranteed && !from.closed
 		if fits && !setAside && (best < 0 || b.Size < g.scratch[best].Size) {
 			best = i
 		}

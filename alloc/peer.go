@@ -105,7 +105,7 @@ func (q *Queue) finishedForPeer(ctx context.Context, epoch uint64, wait bool) (b
 		}
 	}
 	a.mu.Lock()
-	done, closing := epoch <= q.reached || a.ending.lost || isClosed(a.ending.drained), a.ending.begun
+	done, closing := epoch <= q.reached || a.ending.lost || a.ending.idle, a.ending.begun
 	a.mu.Unlock()
 	if done || !wait || !closing {
 		return done, nil

@@ -14,7 +14,8 @@ const (
 	// maxIdleRetries is how often callbacks may ask for a retry without having
 	// brought live bytes to a new low.
 	maxIdleRetries = 3
-	// recheckInterval is for room that no free of this allocator announces.
+	// recheckInterval is for room that no free of this allocator announces, and is
+	// the least time between a waiting request's calls for relief.
 	recheckInterval = 50 * time.Millisecond
 )
 
@@ -25,10 +26,10 @@ type pressureFunc func(context.Context, *OutOfMemoryError) (retry bool)
 // something, it returns true to have the request tried again. The result
 // unregisters f.
 //
-// The context is the request's, and f should return when it ends. f may call the
-// allocator, but its own requests neither wait for room nor reach the callbacks.
-// For [Allocator.AllocOrdered] it runs in that queue's turn, and must not wait
-// for the queue.
+// The context is the request's, and also ends with the allocator; f should then
+// return. f may call the allocator, but its own requests neither wait for room nor
+// reach the callbacks. For [Allocator.AllocOrdered] it runs in that queue's turn,
+// and must not wait for the queue.
 func (a *Allocator) OnPressure(f func(context.Context, *OutOfMemoryError) (retry bool)) (remove func()) {
 	if !a.valid() {
 		return func() {}
@@ -102,8 +103,8 @@ func (a *Allocator) obtainUnderPressure(ctx context.Context, d *demand, try func
 		} else if idleRetries++; idleRetries == maxIdleRetries {
 			return err
 		}
-		if retry, panicked := askForRelief(ctx, callbacks, oom); panicked != nil {
-			return panicked
+		if retry, failure := askForRelief(ctx, a.ctx, callbacks, oom); failure != nil {
+			return failure
 		} else if !retry {
 			return err
 		}
@@ -113,10 +114,12 @@ func (a *Allocator) obtainUnderPressure(ctx context.Context, d *demand, try func
 // askForRelief calls the callbacks in turn until one asks for a retry.
 //
 //go:noinline
-func askForRelief(ctx context.Context, callbacks []*pressureFunc, oom *OutOfMemoryError) (retry bool, err error) {
-	err = protect(func() error {
-		retry = slices.ContainsFunc(callbacks, func(f *pressureFunc) bool { return *f != nil && (*f)(ctx, oom) })
-		return nil
+func askForRelief(ctx, life context.Context, callbacks []*pressureFunc, oom *OutOfMemoryError) (retry bool, err error) {
+	err = within(ctx, life, func(ctx context.Context) error {
+		return protect(func() error {
+			retry = slices.ContainsFunc(callbacks, func(f *pressureFunc) bool { return *f != nil && (*f)(ctx, oom) })
+			return nil
+		})
 	})
 	return retry, err
 }
@@ -149,9 +152,12 @@ func (a *Allocator) obtainInTurn(ctx context.Context, d *demand, try func() erro
 			line.pass()
 		}
 	}()
-	for askCallbacks := true; ; {
+	var asked time.Time
+	for {
 		a.mu.Lock()
 		roomMade := a.listenForRoomLocked()
+		// The callbacks' own frees, if only of staging, must not get them asked without pause.
+		tooSoon := len(a.pressure) > 0 && time.Since(asked) < recheckInterval
 		needsLine := !d.guaranteed() && !errors.Is(d.refusal(), errOverBudget)
 		a.mu.Unlock()
 		if needsLine && !inLine {
@@ -166,17 +172,15 @@ func (a *Allocator) obtainInTurn(ctx context.Context, d *demand, try func() erro
 			inLine = false
 		}
 		var err error
-		if askCallbacks {
-			err = a.obtainUnderPressure(ctx, d, try)
-		} else {
+		if tooSoon {
 			err = a.scavenge(ctx, d, try)
+		} else {
+			err, asked = a.obtainUnderPressure(ctx, d, try), time.Now()
 		}
 		if !errors.Is(err, ErrOutOfMemory) {
 			return err
 		}
-		// The callbacks' own frees, if only of staging, must not get them asked for ever.
-		askCallbacks = !askCallbacks || !isClosed(roomMade)
-		if err := a.sleepUntilRoom(ctx, roomMade, err); err != nil {
+		if err := a.sleepUntilRoom(ctx, roomMade, tooSoon || refuserOf(err) == RefusedByDriver); err != nil {
 			return err
 		}
 	}
@@ -190,11 +194,11 @@ func (a *Allocator) addWaiting(n int) {
 	}
 }
 
-func (a *Allocator) sleepUntilRoom(ctx context.Context, roomMade <-chan struct{}, refusal error) error {
+func (a *Allocator) sleepUntilRoom(ctx context.Context, roomMade <-chan struct{}, recheck bool) error {
 	a.mu.Lock()
-	unannounced := len(a.peerUses) > 0 || refuserOf(refusal) == RefusedByDriver
+	recheck = recheck || len(a.peerUses) > 0
 	a.mu.Unlock()
-	if unannounced {
+	if recheck {
 		timer := time.AfterFunc(recheckInterval, func() {
 			a.mu.Lock()
 			defer a.mu.Unlock()

@@ -241,7 +241,13 @@ func (q *Queue) awaitForSignal(epoch uint64) error {
 	a := q.a
 	err := retry(func() error { return q.await(a.ctx, epoch) })
 	if err != nil && a.ctx.Err() == nil {
-		return a.failed("signalling a timeline", fmt.Errorf("%w: %w", ErrDeviceLost, err))
+		// The work may well be running, so Close still has to wait for it.
+		err = fmt.Errorf("signalling a timeline: %w: %w", ErrDeviceLost, err)
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		if a.err == nil {
+			a.stopLocked(err)
+		}
 	}
 	return err
 }

@@ -43,7 +43,7 @@ func receive(ctx, life context.Context, c <-chan struct{}) error {
 // within calls f with a context that ends when ctx or life does.
 func within(ctx, life context.Context, f func(context.Context) error) error {
 	either := life
-	if ctx.Done() != nil && ctx != life {
+	if ctx != context.Background() && ctx != life {
 		var cancel context.CancelFunc
 		either, cancel = context.WithCancel(ctx)
 		defer cancel()

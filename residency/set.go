@@ -66,6 +66,9 @@ type Set struct {
 // device's NewResidencySet. The caller must close it. The set is nil if residency
 // is off, or if open returns [errors.ErrUnsupported].
 func New(open func() (Driver, error), o Options) (*Set, error) {
+	if open == nil {
+		return nil, fmt.Errorf("%w: nil function", sentinel.ErrInvalid)
+	}
 	o, err := o.resolve()
 	if err != nil || o.Off {
 		return nil, err

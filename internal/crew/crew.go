@@ -69,12 +69,14 @@ func (c *Crew) help() {
 // next waits a moment for another job than last.
 func (c *Crew) next(last *job) *job {
 	start := time.Now()
-	for spins := 0; spins < maxSpins && time.Since(start) < lingerFor; spins++ {
+	for spins := 0; ; spins++ {
 		if j := c.latest.Load(); j != nil && j != last {
 			return j
 		}
+		if spins == maxSpins || time.Since(start) > lingerFor {
+			return nil
+		}
 	}
-	return nil
 }
 
 func (j *job) work() {

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"maps"
-	"math"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -336,11 +335,12 @@ func TestFaultInAWaitFailsNoSignalWhileTheAllocatorRuns(t *testing.T) {
 		w.failFirst(1, "Mark.Wait", errInjected)
 		w.ok(errors.Join(w.q1.Signal(line.At(1)), line.Wait(w.Context(), 1)))
 
-		w.take(w.q1, mib)
-		w.failFirst(math.MaxInt32, "Mark.Wait", errInjected)
+		w.free(w.take(w.q1, mib))
+		w.failFirst(3, "Mark.Wait", errInjected)
 		w.ok(w.q1.Signal(line.At(2)))
 		assert.ErrorIs(w, line.Wait(w.Context(), 2), errInjected)
 		assert.ErrorIs(w, errOf(w.a.Alloc(w.q1, mib)), alloc.ErrDeviceLost)
-		w.sim.FinishAll()
+		_ = w.a.Close() // it reports the live buffer
+		assert.NoError(w, w.sim.Err(), "Close has to wait for the work")
 	})
 }

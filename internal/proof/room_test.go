@@ -43,7 +43,9 @@ func TestGuaranteeKeepsWhatItFreedInACapture(t *testing.T) {
 		own := alloc.Request{Queue: w.q1, Size: 32 * mib, Pool: p}
 		w.ok(w.a.Free(w.allocated(own)))
 		assert.ErrorIs(w, errOf(w.a.Alloc(w.q1, 32*mib)), alloc.ErrOutOfMemory)
-		w.ok(errors.Join(w.a.Free(w.allocated(own)), g.Close()))
+		w.allocated(own)
+		w.ok(p.Close())
+		w.ok(errors.Join(w.a.Free(w.allocated(alloc.Request{Queue: w.q1, Size: 32 * mib})), g.Close()))
 	})
 }
 
@@ -102,6 +104,40 @@ func TestCallbackIsNotAskedAgainForItsOwnFrees(t *testing.T) {
 		w.ok(w.a.Free(b))
 		w.ok(<-result)
 	})
+}
+
+func TestCallbackIsAskedAgainAfterAFreeThatItMissed(t *testing.T) {
+	eachMode(t, setup{alloc: alloc.Options{Limit: 128 * mib}}, func(w *world) {
+		entry, scratch := w.take(w.q1, 64*mib), w.take(w.q1, 32*mib)
+		calls := 0
+		w.a.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+			if calls++; calls == 1 {
+				assert.NoError(w, w.a.Free(scratch)) // as another goroutine might
+				return false
+			}
+			return w.a.Free(entry) == nil
+		})
+		w.allocated(alloc.Request{Queue: w.q2, Size: 96 * mib, Wait: true})
+		assert.Equal(w, 2, calls)
+	})
+}
+
+func TestCallbackHasTheRequestsValuesAndEndsWithTheAllocator(t *testing.T) {
+	type tenant struct{}
+	for _, wait := range []bool{false, true} {
+		inWorld(t, setup{alloc: alloc.Options{Limit: 64 * mib}}, true, func(w *world) {
+			w.take(w.q1, 48*mib)
+			w.a.OnPressure(func(ctx context.Context, _ *alloc.OutOfMemoryError) bool {
+				assert.Equal(w, "seven", ctx.Value(tenant{}))
+				<-ctx.Done()
+				return true
+			})
+			ctx := context.WithValue(context.Background(), tenant{}, "seven")
+			result := start(func() error { return errOf(w.a.AllocWith(ctx, alloc.Request{Size: 32 * mib, Wait: wait})) })
+			_ = w.a.Close() // it reports the live buffer
+			assert.ErrorIs(w, <-result, alloc.ErrClosed)
+		})
+	}
 }
 
 func TestCallbackIsNotReenteredByItsOwnTransfer(t *testing.T) {
