@@ -62,7 +62,7 @@ func (r *rig) drivers(q *alloc.Queue, name string, args ...uintptr) contender {
 }
 
 func BenchmarkTransfer(b *testing.B) {
-	for _, size := range []int64{64 << 10, mib, 4 * mib, 16 * mib, 256 * mib} {
+	for _, size := range []int64{4 << 10, 64 << 10, mib, 4 * mib, 16 * mib, 256 * mib} {
 		b.Run(fmt.Sprint(size>>10, "KiB"), func(b *testing.B) {
 			r := newRig(b, alloc.Options{})
 			q, slice := r.queue(), bytes.Repeat([]byte{1}, int(size))
