@@ -49,13 +49,6 @@ func TestGuaranteeKeepsWhatItFreedInACapture(t *testing.T) {
 	})
 }
 
-// allocated is request for a buffer that the world's ledger and kernels leave alone.
-func (w *world) allocated(r alloc.Request) alloc.Buffer {
-	b, err := w.a.AllocWith(w.Context(), r)
-	w.ok(err)
-	return b
-}
-
 func TestWaitingEndsWhenAGuaranteeFillsItsOwnPage(t *testing.T) {
 	inWorld(t, setup{alloc: alloc.Options{Limit: 64 * mib}}, true, func(w *world) {
 		small := alloc.Request{Queue: w.q1, Size: 512 * kib, Pool: w.guarantee(32 * mib)}

@@ -142,9 +142,16 @@ func (w *world) takeAll(q *alloc.Queue, size int64) []alloc.Buffer {
 
 func (w *world) request(r alloc.Request) alloc.Buffer {
 	w.Helper()
+	b := w.allocated(r)
+	w.enter(b)
+	return b
+}
+
+// allocated is request for a buffer that the world's ledger and kernels leave alone.
+func (w *world) allocated(r alloc.Request) alloc.Buffer {
+	w.Helper()
 	b, err := w.a.AllocWith(w.Context(), r)
 	w.ok(err)
-	w.enter(b)
 	return b
 }
 
