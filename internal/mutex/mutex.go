@@ -8,7 +8,7 @@
 //
 // So a goroutine that finds this lock taken watches how often others take it, and
 // steps in as soon as they leave it idle. If they do not, it sleeps in a line. The
-// first in line steps in once they have taken the lock a bounded number of times.
+// first in line steps in after a bounded time, however long each of their calls takes.
 package mutex
 
 import (
@@ -31,8 +31,10 @@ const (
 	busyPeriod = 800 * time.Nanosecond
 	// maxSpin is about what it costs to sleep and to be woken.
 	maxSpin = 50 * time.Microsecond
-	// maxPassed is how often others may pass the first in line.
-	maxPassed = 4096
+	// longestTurn is how long others may pass the first in line.
+	longestTurn = 800 * time.Microsecond
+	// shortestRound is the least that a reading of the clock takes.
+	shortestRound = 8 * time.Nanosecond
 	// maxWakeUps is how often a sleeper is woken in vain before it claims the lock.
 	maxWakeUps = 3
 )
@@ -61,7 +63,7 @@ func (m *Mutex) Lock() {
 // Relock takes m ahead of the line. It is for a call that has waited its turn once,
 // and has released m for a while.
 func (m *Mutex) Relock() {
-	for wakeUps := 0; !m.tryLock() && !spin(maxSpin, m.tryLock); wakeUps++ {
+	for wakeUps := 0; !m.tryLock() && !spin(maxSpin, shortestRound, m.tryLock); wakeUps++ {
 		if wakeUps == maxWakeUps {
 			m.claim()
 			return
@@ -107,16 +109,14 @@ func (m *Mutex) contend() {
 // as the others would otherwise give up spinning meanwhile.
 func (m *Mutex) awaitTurn() {
 	m.first <- struct{}{}
-	for began, busy := m.load(), true; busy && releasesBetween(began, m.load()) < maxPassed; {
-		busy = m.busyFor(longestGap)
-	}
+	spin(longestTurn, longestGap, func() bool { return !m.busyFor(longestGap) })
 	<-m.first
 }
 
 // busyFor spins for d, and reports whether m was in constant use meanwhile.
 func (m *Mutex) busyFor(d time.Duration) bool {
 	before := m.load()
-	spin(d, func() bool { return false })
+	spin(d, shortestRound, func() bool { return false })
 	return time.Duration(releasesBetween(before, m.load()))*busyPeriod > d
 }
 
@@ -154,11 +154,10 @@ func (m *Mutex) wakeSleeper() {
 	}
 }
 
-// spin calls done until it holds or d has passed. It counts its rounds too, as the
-// clock may be coarse or stand still.
-func spin(d time.Duration, done func() bool) bool {
-	const leastRound = 8 * time.Nanosecond
-	for start, rounds := time.Now(), d/leastRound; rounds > 0 && time.Since(start) < d; rounds-- {
+// spin calls done, which takes at least round, until it holds or d has passed. It counts
+// its rounds too, as the clock may be coarse or stand still.
+func spin(d, round time.Duration, done func() bool) bool {
+	for start, rounds := time.Now(), d/round; rounds > 0 && time.Since(start) < d; rounds-- {
 		if done() {
 			return true
 		}
