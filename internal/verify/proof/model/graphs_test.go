@@ -13,6 +13,7 @@ var (
 	forks         = expected("forks of a capture")
 	unjoined      = expected("captures that were not joined")
 	sharedScratch = expected("buffers in the scratch of another graph")
+	awaitedWork   = expected("launches that only a wait in the capture orders")
 )
 
 // A graph is the program's record of an alloc.Graph, all of whose kernels write.
@@ -67,10 +68,45 @@ func (g *graph) begin() (*alloc.Graph, error) {
 	return g.group.BeginCapture(g.queue.Queue)
 }
 
-func (m *machine) beginCapture() bool { return m.beginCaptureOn(m.ownQueue()) }
+func (m *machine) beginCapture() bool {
+	q, b := m.ownQueue(), pick(m.dice, m.buffers)
+	writer := pick(m.dice, []*queue{q, m.anyQueue()})
+	if !m.mayBeginCapture(q) || writer == nil || b == nil || !b.stored || !b.writable() || m.oneIn(2) {
+		return m.beginCaptureOn(q)
+	}
+	m.touch(b, writer, true)
+	written := insistOn(m, writer.Record)
+	if m.oneIn(2) { // that orders q, but not the graph
+		m.order(writer, q)
+	}
+	if m.beginCaptureOn(q); q.capture != nil {
+		m.captureAfter(q.capture, b, written)
+	}
+	m.tolerate(written.Close())
+	return true
+}
+
+// captureAfter has g wait for an earlier event that is behind all work on b. Unless that
+// is refused, it orders the launches on any queue.
+func (m *machine) captureAfter(g *graph, b *buffer, written *alloc.Event) {
+	m.logf("the capture waits for an event of queue %d", b.writer.id)
+	if err := g.queue.Wait(written); err == nil {
+		b.awaiter = g
+	} else if b.writer == g.queue || !errors.Is(err, alloc.ErrCapturing) {
+		m.tolerate(err)
+	}
+	if m.captureOlder(g, b); !m.sleeping && m.oneIn(2) { // while that work is likely to be unfinished
+		m.endCapture(g)
+		m.launchOn(g, m.ownQueue())
+	}
+}
+
+func (m *machine) mayBeginCapture(q *queue) bool {
+	return m.capturable(q) && len(m.graphs) < maxGraphs && !m.Sim.Unordered
+}
 
 func (m *machine) beginCaptureOn(q *queue) bool {
-	if !m.capturable(q) || len(m.graphs) == maxGraphs || m.Sim.Unordered {
+	if !m.mayBeginCapture(q) {
 		return false
 	}
 	g := &graph{queue: q, branches: []*queue{q}, group: m.someGroup(), declared: m.oneIn(3), scrap: map[*queue]int64{}}
@@ -318,7 +354,10 @@ func (m *machine) prepareLaunch(g *graph, q *queue) bool {
 	m.logf("queue %d launches the graph of queue %d", q.id, g.queue.id)
 	for _, b := range g.toOrder() {
 		ordered := g.group != nil && !g.declared && len(m.held) == 0 && !m.holdsWork(q)
-		if ordered && b.launched { // the group orders its launches
+		if b.awaiter == g {
+			m.seen[awaitedWork]++
+		}
+		if ordered && b.launched || b.awaiter == g { // the group orders its launches, or the graph itself
 			b.touchers = b.touchers[:0]
 		}
 		m.acquire(b, q)

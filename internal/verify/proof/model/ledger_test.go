@@ -36,9 +36,10 @@ type buffer struct {
 	// readers since, each of which is ordered after the writer.
 	writer   *queue
 	touchers []*queue
-	launched bool // all that work comes before a launch that the group has ordered
-	encoded  bool // an open command buffer or its own capture has it to itself
-	tag      byte // in all of its bytes, or 0 if they are unknown
+	launched bool   // all that work comes before a launch that the group has ordered
+	awaiter  *graph // whose capture has waited for all that work
+	encoded  bool   // an open command buffer or its own capture has it to itself
+	tag      byte   // in all of its bytes, or 0 if they are unknown
 }
 
 // A claim is one extent of a buffer in the ledger.

@@ -254,16 +254,26 @@ func (m *machine) freeBuffer(b *buffer) {
 
 // misuse makes calls that must be refused, and change nothing.
 func (m *machine) misuse() bool {
-	q, live, stale := m.ownQueue(), pick(m.dice, m.buffers), pick(m.dice, m.stale)
-	if q == nil || live == nil || stale.Size() == 0 {
+	q := m.ownQueue()
+	return q != nil && m.misuseOn(q.Queue, pick(m.dice, m.buffers))
+}
+
+func (m *machine) misuseOn(q *alloc.Queue, live *buffer) bool {
+	stale := pick(m.dice, m.stale)
+	if live == nil || stale.Size() == 0 {
 		return false
 	}
 	m.expect(alloc.ErrFreed, m.a.Free(stale))
-	m.expect(alloc.ErrFreed, m.a.Use(q.Queue, stale))
+	m.expect(alloc.ErrFreed, m.a.Use(q, stale))
 	m.expect(alloc.ErrFreed, q.Fill(stale, 0))
-	m.expect(alloc.ErrFreed, m.a.FreeOrdered(q.Queue, stale, alloc.Order{}))
-	view, err := live.Slice(0, live.Size())
-	m.must(err)
+	m.expect(alloc.ErrFreed, m.a.FreeOrdered(q, stale, alloc.Order{}))
+	view, err := live.Slice(0, 0) // which overlaps nothing
+	staleView, staleErr := stale.Slice(0, 0)
+	m.must(errors.Join(err, staleErr))
+	if !live.encoded && live.owner.running() { // or there is another reason to refuse
+		m.expect(alloc.ErrFreed, q.Copy(view, staleView))
+		m.expect(alloc.ErrFreed, q.Copy(staleView, view))
+	}
 	m.expect(alloc.ErrInvalid, m.a.Free(view))
 	if m.peer != nil && !m.peer.stopped {
 		m.expect(alloc.ErrForeign, m.peer.Free(live.Buffer))
@@ -299,9 +309,14 @@ func (m *machine) trimFreesAll() bool {
 	return !m.parks() && !m.inspects() && len(m.graphs)+len(m.waiters) == 0 && m.rival == nil
 }
 
-// trimBeforeGates checks that work which is held back after a free does not keep its memory.
+// trimBeforeGates checks that work which is held back after a free does not keep its
+// memory, and nor does the hold of a queue whose calls on the buffer were all refused.
 func (m *machine) trimBeforeGates() {
 	m.mendDrivers()
+	if b := pick(m.dice, m.buffers); m.misuseOn(m.scout, b) {
+		defer insistOn(m, m.scout.Hold)()
+		m.freeBuffer(b)
+	}
 	m.logf("all queues wait for gate %d", m.gates+1)
 	gate := m.nextGate()
 	for _, q := range m.queues {

@@ -65,7 +65,7 @@ var everything = weighted(eachExpected([]operation{
 	{"bystander", 4, (*machine).passBystander, mayWait},
 	{"ask too much", 8, (*machine).askTooMuch, mayWait},
 	{"contest", 20, (*machine).contest, mayWait},
-	{"begin capture", 4, (*machine).beginCapture, prompt},
+	{"begin capture", 6, (*machine).beginCapture, prompt},
 	{"capture", 120, (*machine).capture, mayWait},
 	{"launch", 50, (*machine).launchGraph, prompt},
 	{"close graph", 30, (*machine).closeGraph, prompt},

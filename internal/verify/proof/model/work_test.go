@@ -82,12 +82,12 @@ func (m *machine) acquire(b *buffer, q *queue) {
 	for _, other := range b.touchers {
 		m.order(other, q)
 	}
-	b.writer, b.touchers, b.launched = q, append(b.touchers[:0], q), false
+	b.writer, b.touchers, b.launched, b.awaiter = q, append(b.touchers[:0], q), false, nil
 }
 
 // share orders q after the last write to the writable buffer b.
 func (m *machine) share(b *buffer, q *queue) {
-	b.launched = false
+	b.launched, b.awaiter = false, nil
 	reads := slices.Contains(b.touchers, q)
 	if b.writer != nil && (!reads || b.writer == q) {
 		m.order(b.writer, q)

@@ -44,6 +44,7 @@ var mutations = []mutation{
 	// Use, holds and graphs.
 	{"a free ignores Use", model, "alloc/free.go", "a.awaitUsers(b)\n\ta.awaitQueue(b, q)", "a.awaitQueue(b, q)"},
 	{"Use ignores the memory's earlier owners", model, "alloc/use.go", "prior = space.PriorWork(b)", "_ = space.PriorWork(b)"},
+	{"a refused copy declares a use", model, "alloc/transfer.go", "cmp.Or(q.checkOperand(t.dst), q.checkOperand(t.src))", "q.checkOperand(t.dst)"},
 	{"a free ignores holds", model, "alloc/queue.go", "add(q.lastHold.track.Deferred())", "add(q.taker.Now())"},
 	{"a free under a hold ignores the batch", named + "LivenessHold", "alloc/queue.go", "q.lastHold == nil || q.batch.open()", "q.lastHold == nil"},
 	{"an old mark covers work that overtakes a batch", named + "Close", "alloc/queue.go", "\treturn q.aheadOfBatch()", "\treturn q.at(q.lastSubmitted())"},
@@ -52,7 +53,8 @@ var mutations = []mutation{
 	{"a graph lets go before its launches end", model, "alloc/graph.go", "g.track.Replace(g.launches.Append(nil)...)", "g.track.Replace()"},
 	{"a graph ignores what its scratch took over", named + "OrderOfAGroup", "alloc/graph.go", "g.prior.Add(g.scratch.carried())", ""},
 	{"a graph ignores the memory's earlier owners", named + "OrderOfALaunch", "alloc/graph.go", "g.prior.Add(space.PriorWork(b))", "_ = space.PriorWork(b)"},
-	{"a graph ignores an event of its own queue", named + "CaptureKeepsAWait", "alloc/event.go", "q.capture.prior.Add(e.at)", ""},
+	{"a graph ignores an event of its own queue", model, "alloc/event.go", "q.capture.prior.Add(e.at)", ""},
+	{"a graph counts on what its queue has waited for", model, "alloc/order.go", "q.capture == nil && q.taker.Allows(work)", "q.taker.Allows(work)"},
 	{"scratch that a sleep could not release is lost", named + "FailureOfASleep", "alloc/sleep_scratch.go", "a.captures == 0 && !absent.Needed()", "false"},
 	{"scratch is let go before its launches end", model, "alloc/scratch.go", "append(s.launches, s.carried())...", "s.carried()"},
 	{"scratch forgets the work on a block that it takes over", model, space + "lasting.go", "n.Taker.takeOver(PriorWork(b))", "n.Taker.Now().Number"},
