@@ -97,7 +97,7 @@ func (m *machine) waitInBatch(q *queue) {
 	m.logf("the batch of queue %d waits for %d bytes", q.id, r.Size)
 	ctx, cancel := m.briefly()
 	defer cancel()
-	_, err := m.a.AllocWith(ctx, r)
+	_, err := m.requestInAnyForm(ctx, r)
 	if !m.refused(err) {
 		m.failf("%+v was served with %+v", r, m.local)
 	}

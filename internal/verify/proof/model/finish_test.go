@@ -27,7 +27,9 @@ func (m *machine) finish() {
 	m.emptyCache()
 	if m.oneIn(2) {
 		m.giveAllBack()
-		m.checkNothingLost()
+		if m.checkNothingLost(); m.Faults && m.abandonSleep() {
+			m.checkNothingLost()
+		}
 	}
 	if m.peer != nil {
 		if i := slices.IndexFunc(m.queues, func(q *queue) bool { return q.a != m.a && q.running() }); i >= 0 && m.oneIn(2) {
@@ -142,12 +144,15 @@ func (m *machine) checkNothingLost() {
 	if m.Sim.Unified {
 		size -= roundUp(m.uncounted)
 	}
-	if m.Options.Reserve == 0 && size > 0 {
-		buf, err := m.a.Alloc(nil, size)
+	if size > 0 && m.Options.Reserve == 0 && !m.oneIn(4) {
+		buf, err := m.requestInAnyForm(m.ctx, alloc.Request{Size: size})
 		m.must(err)
-		b := m.receive(buf, m.queues[0], nil, 0)
-		m.touch(b, b.owner, true)
-		m.freeBuffer(b)
+		m.writeAndFree(m.receive(buf, m.queues[0], nil, 0))
+	}
+	if m.oneIn(2) {
+		if m.must(m.a.TrimTo(m.ctx, 0)); m.dev.Stats().Held != 0 && m.Options.Reserve == 0 {
+			m.failf("an empty allocator keeps memory after a trim to 0: %+v", m.a.Stats())
+		}
 	}
 	m.must(m.a.Trim(m.ctx))
 	m.finishAll() // closed queues may have work that no free is behind

@@ -85,7 +85,16 @@ func (m *machine) left(kind alloc.Kind) int64 {
 // futile reports whether r has to fail unless something is freed. Beside a NoGrow
 // reserve, other kinds may still use what they hold over a lowered limit.
 func (m *machine) futile(r alloc.Request) bool {
-	return r.Size > m.left(r.Kind) && (!m.Options.NoGrow || m.mayHold <= m.Capacity)
+	return r.Size > m.mostFor(r) && (!m.Options.NoGrow || m.mayHold <= m.Capacity)
+}
+
+// mostFor returns the most that r can get. A capture lets nothing be released, so a whole
+// buffer then has to find a chunk, or room beside all that is held.
+func (m *machine) mostFor(r alloc.Request) int64 {
+	if r.Whole && r.Kind == alloc.DeviceLocal && slices.ContainsFunc(m.graphs, (*graph).capturing) && m.movableLimit() != 0 {
+		return min(m.left(r.Kind), max(m.Capacity-m.dev.Stats().Held, m.dev.largestChunk()))
+	}
+	return m.left(r.Kind)
 }
 
 // askTooMuch stalls every queue, and asks for more than the end of all their work could give.
@@ -102,7 +111,10 @@ func (m *machine) askTooMuch() bool {
 	if m.oneIn(2) && (p == nil || !p.Guaranteed) {
 		r = alloc.Request{Queue: r.Queue, Pool: r.Pool, Kind: alloc.HostVisible}
 	}
-	if r.Size = max(m.left(r.Kind), 0) + 1<<m.IntN(16); m.oneIn(4) {
+	if slices.ContainsFunc(m.graphs, (*graph).capturing) && m.oneIn(2) {
+		r = alloc.Request{Queue: r.Queue, Pool: r.Pool, Whole: true}
+	}
+	if r.Size = max(m.mostFor(r), 0) + 1<<m.IntN(16); m.oneIn(4) {
 		r.Size += m.account(r.Kind).live
 	}
 	if futile := m.futile(r); m.allocFor(q, r, p) != nil && futile {
@@ -157,6 +169,12 @@ func (m *machine) checkRefusal(before observation, err error, r alloc.Request, p
 	}
 	if oom.Requested != r.Size || oom.Live != live || p.lacks(r.Size) != (oom.Refuser == alloc.RefusedByBudget) {
 		m.failf("asked for %+v with %+v, and got %w", r, *m.account(r.Kind), err)
+	}
+	if oom.Refuser == alloc.RefusedByLimit && m.Options.TotalLimit != 0 && !m.Options.NoGrow {
+		own, total := m.ownLimit(r.Kind)-m.account(r.Kind).live-r.Size, m.Capacity-m.local.live-m.host.live-r.Size
+		if oom.Total && own < 0 && total >= m.guaranteed() || !oom.Total && total < 0 && own >= m.guaranteed() {
+			m.failf("live bytes would pass another limit than that of %w", err)
+		}
 	}
 	if !p.lacks(r.Size) && m.surelyFits(r) {
 		m.failf("asked for %+v, for which there is room, and got %w\n%+v", r, err, m.a.Snapshot().Segments)
@@ -226,9 +244,7 @@ func (m *machine) passBystander() bool {
 		}
 		m.logf("queue %d asks for %+v", q.id, r)
 		if buf, err := m.a.AllocWith(m.ctx, r); !m.refused(err) {
-			b := m.receive(buf, q, nil, 0)
-			m.touch(b, q, true)
-			m.freeBuffer(b)
+			m.writeAndFree(m.receive(buf, q, nil, 0))
 		}
 		if len(m.held) > 0 { // it waits for a signal, and the signalling queue may be stalled
 			return true

@@ -155,6 +155,25 @@ func (m *machine) request(r alloc.Request) (alloc.Buffer, error) {
 	return m.a.Alloc(r.Queue, r.Size)
 }
 
+// requestInAnyForm asks for r as an ordinary, a whole, a shareable or a growable buffer.
+// The last two are rounded up to pages.
+func (m *machine) requestInAnyForm(ctx context.Context, r alloc.Request) (alloc.Buffer, error) {
+	switch form := m.IntN(4); {
+	case m.Options.NoGrow:
+	case form == 0:
+		r.Whole = true
+	case form == 1 && !m.Sim.NoPageMapping && !m.Sim.Residency:
+		r.Shareable, m.shares = true, true
+	case form == 2 && m.a.Info().PageSize != 0 && m.Sim.MaxAddresses == 0: // the heaps may keep all addresses
+		g, err := m.a.NewGrowable(ctx, r, r.Size)
+		if err != nil {
+			return alloc.Buffer{}, err
+		}
+		return g.Buffer(), nil
+	}
+	return m.a.AllocWith(ctx, r)
+}
+
 func (m *machine) addBuffer(buf alloc.Buffer, q *queue, p *pool) *buffer {
 	m.names++
 	b := &buffer{Buffer: buf, id: m.names, owner: q, pool: p, born: q.capture}
@@ -250,6 +269,14 @@ func (m *machine) freeBuffer(b *buffer) {
 		m.tolerate(m.a.Free(b.Buffer))
 	}
 	m.noteFreed(b)
+}
+
+// writeAndFree takes nil for a request that was refused.
+func (m *machine) writeAndFree(b *buffer) {
+	if slices.Contains(m.buffers, b) {
+		m.touch(b, b.owner, true)
+		m.freeBuffer(b)
+	}
 }
 
 // misuse makes calls that must be refused, and change nothing.

@@ -64,6 +64,7 @@ var everything = weighted(eachExpected([]operation{
 	{"cache", 4, (*machine).cacheBuffer, prompt},
 	{"bystander", 4, (*machine).passBystander, mayWait},
 	{"ask too much", 8, (*machine).askTooMuch, mayWait},
+	{"ask for the rest", 6, (*machine).askForTheRest, mayWait},
 	{"contest", 20, (*machine).contest, mayWait},
 	{"begin capture", 6, (*machine).beginCapture, prompt},
 	{"capture", 120, (*machine).capture, mayWait},

@@ -57,6 +57,27 @@ func (m *machine) surelyFits(r alloc.Request) bool {
 	return m.fitsInNewMemory(r, m.occupied(taken)) || m.fitsInGap(r, live, taken)
 }
 
+// askForTheRest asks for about the most that surely fits. Some of that may have just
+// been freed, under unfinished work and in a form that the request cannot reuse.
+func (m *machine) askForTheRest() bool {
+	q, other := m.ownQueue(), m.ownQueue()
+	if q == nil || other == nil || !m.alone() || m.keepsFrees() || m.Capacity > smallDevice {
+		return false
+	}
+	r := alloc.Request{Queue: q.Queue, Align: granule << m.IntN(5)}
+	r.Size = m.sure() - m.occupied(extentsOf(m.liveOf(true), nil)) - m.guaranteed() - m.hostShare() - m.between(2, 4)*granule
+	if r.Size <= 0 {
+		return false
+	}
+	if buf, err := m.requestInAnyForm(m.ctx, alloc.Request{Queue: other.Queue, Size: m.between(1, r.Size)}); !m.refused(err) {
+		m.writeAndFree(m.receive(buf, other, nil, 0))
+	}
+	if m.settle(); q.running() {
+		m.writeAndFree(m.allocFor(q, r, nil))
+	}
+	return true
+}
+
 // liveOf returns the device-local buffers, or all the others.
 func (m *machine) liveOf(local bool) []*buffer {
 	cache, _ := m.cached()

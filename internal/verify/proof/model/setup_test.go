@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"time"
 
@@ -113,6 +114,11 @@ func newSetup(d dice) setup {
 		s.Options.IdleTimeout = idleTimeout
 	case 5:
 		s.Options.History = 16
+	case 8: // all of a limit that is no whole number of units
+		if s.Options.Limit == s.Capacity && s.Sure == s.Capacity && !s.twoBounds() {
+			s.Capacity += d.between(1, miB)
+			s.Sure, s.Options.Limit, s.Options.Reserve = s.Capacity, s.Capacity, s.Capacity
+		}
 	case 6, 7:
 		s.Options.Debug = pick(d, []alloc.Debug{alloc.DebugPoison, alloc.DebugGuards, alloc.DebugPoison | alloc.DebugGuards, alloc.DebugWhole})
 	}
@@ -145,6 +151,14 @@ func (s setup) twoBounds() bool {
 
 // mixesKinds reports whether the driver may refuse one kind of memory because of another.
 func (s setup) mixesKinds() bool { return s.Sim.Unified || s.Sim.MaxObjects != 0 }
+
+// ownLimit returns what bounds kind alone, in a program that has a total limit.
+func (s setup) ownLimit(kind alloc.Kind) int64 {
+	if kind != alloc.DeviceLocal {
+		return s.Options.HostLimit
+	}
+	return cmp.Or(s.Options.Limit, s.Sim.Memory, 1<<56)
+}
 
 // sure returns how much device-local memory no bound refuses.
 func (s setup) sure() int64 { return min(s.Capacity, s.Sure) }

@@ -18,6 +18,7 @@ var (
 	blockedSleeps = expected("sleeps during which memory was given up")
 	launchSleeps  = expected("sleeps that began while a launch was in the driver")
 	spoiltSleeps  = expected("sleeps that failed because a capture began")
+	unwokenSleeps = expected("sleeps that failed and had no wake")
 )
 
 // makeRoomForSleep gives a few programs the host memory to keep all their contents in.
@@ -181,6 +182,31 @@ func (m *machine) sleepInLaunch(sleep func() error, g *graph, q *queue) error {
 		m.failf("queue %d holds nothing back, but a launch has not reached the driver", q.id)
 	}
 	return <-result
+}
+
+// abandonSleep has an empty allocator capture a graph and sleep, with a driver that may
+// fail. It then gives everything back, without the wake that would tidy up.
+func (m *machine) abandonSleep() bool {
+	i := slices.IndexFunc(m.queues, func(q *queue) bool { return q.a == m.a && m.mayBeginCapture(q) })
+	if i < 0 || !m.beginCaptureOn(m.queues[i]) {
+		return false
+	}
+	for range 4 {
+		m.captureScratch(m.graphs[0])
+	}
+	m.endCaptures()
+	for len(m.buffers) > 0 {
+		m.freeBuffer(m.buffers[0])
+	}
+	m.faults.arm(memoryMethods, m.IntN(4), 1+m.IntN(16), errInjected)
+	if err := m.a.Sleep(m.ctx, alloc.DropContents); errors.Is(err, errInjected) {
+		m.seen[unwokenSleeps]++
+	} else if !errors.Is(err, errors.ErrUnsupported) {
+		m.must(err)
+	}
+	m.mendDrivers()
+	m.giveAllBack()
+	return true
 }
 
 // freeWherever frees a buffer that may or may not have left its pages.
