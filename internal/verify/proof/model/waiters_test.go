@@ -56,22 +56,35 @@ func (m *machine) startWaiter() bool {
 		if len(m.pools) < maxPools && m.oneIn(6) {
 			w.queue, w.pool, *r = nil, nil, alloc.Request{Size: r.Size}
 		}
-	} else if m.Options.TotalLimit != 0 && m.host.live > 0 && len(m.waiters)+2 <= maxWaiters {
-		m.crowdHostLimit(q)
-		return true
+	} else if m.Options.TotalLimit != 0 && m.host.live > 0 {
+		w.pool, *r = nil, alloc.Request{Queue: q.Queue, Size: m.Options.HostLimit - m.host.live + 1, Kind: alloc.HostVisible}
 	}
-	m.sendOff(w)
+	if m.sendOff(w); m.Options.TotalLimit != 0 || m.oneIn(2) {
+		m.followWaiters(q)
+	}
 	return true
 }
 
-// crowdHostLimit has a request wait for HostLimit, and a device-local one come after it.
-func (m *machine) crowdHostLimit(q *queue) {
-	for _, r := range []alloc.Request{{Size: m.Options.HostLimit - m.host.live + 1, Kind: alloc.HostVisible}, {Size: m.between(1, kiB)}} {
-		r.Queue = q.Queue
-		m.sendOff(&waiter{queue: q, request: r})
-		m.rest()
+// followWaiters sends a request that needs little room after the others. Its pool may then close.
+func (m *machine) followWaiters(q *queue) {
+	if m.settle(); len(m.waiters) == 0 || len(m.waiters) == maxWaiters {
+		return
 	}
-	m.serveWaiters()
+	r, p := alloc.Request{Queue: q.Queue, Size: m.between(1, kiB)}, pick(m.dice, m.pools)
+	if m.Options.TotalLimit != 0 && m.waiters[0].request.Kind == alloc.DeviceLocal || m.oneIn(4) {
+		r.Kind = alloc.HostVisible
+	}
+	if p == nil || p.Guaranteed {
+		p = nil
+	} else {
+		r.Pool = p.Pool
+	}
+	m.sendOff(&waiter{queue: q, pool: p, request: r})
+	if m.settle(); p != nil && len(m.held) == 0 && m.oneIn(2) {
+		m.emptyPool(p, true)
+	} else if m.Options.TotalLimit != 0 {
+		m.serveWaiters()
+	}
 }
 
 // crowdPool has a request wait for a pool's budget, and a small one come after it.

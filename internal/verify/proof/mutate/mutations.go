@@ -118,7 +118,7 @@ var mutations = []mutation{
 
 	// Waiting.
 	{"a waiter is overtaken", model, "alloc/gate.go", " && (!t.place.inGate || t.heap.account.line[0] == t)", ""},
-	{"a waiter is overtaken by another kind", named + "InOrderAcrossKinds", "alloc/gate.go", " && (!t.place.inGate || t.passesOtherKind())", ""},
+	{"a waiter is overtaken by another kind", model, "alloc/gate.go", " && (!t.place.inGate || t.passesOtherKind())", ""},
 	{"a waiter is overtaken in its pool", model, "alloc/gate.go", "(!t.budgeted() || t.pool.line[0] == t) && ", ""},
 	{"a waiter for one kind's limit holds up the other", model, "alloc/gate.go", "finishedBytes()) <= t.a.total.Capacity", "finishedBytes()) <= 0"},
 	{"a waiter keeps its batch's frees", model, "alloc/remedy.go", "{earlierRequests, (*attempt).flushBatch},", "{noFreeBlock, (*attempt).flushBatch},"},
@@ -133,7 +133,7 @@ var mutations = []mutation{
 	{"the next waiter is not woken", model, "alloc/gate.go", "(*l)[0].wakeUp()", ""},
 	{"a free wakes nobody", named + "Waiting", "alloc/free.go", "a.announce(c)", ""},
 	{"a pool's free wakes nobody", model, "alloc/pool.go", "requested)\n\tp.advanceLine()", "requested)"},
-	{"a waiter outlives its pool", "./alloc -run=BehindAnotherEndsWithItsPool", "alloc/pool.go", "p.sleepers.wakeAll()", ""},
+	{"a waiter outlives its pool", model, "alloc/pool.go", "p.sleepers.wakeAll()", ""},
 	{"a request gives up on running work", model, "alloc/remedy.go", "{parkedFrees, (*attempt).awaitWork},", ""},
 	{"a request with room waits for others", model, "alloc/remedy.go", "{noFreeBlock, (*attempt).takeMemory},", "{noFreeBlock, (*attempt).orderBehindOthers}, {noFreeBlock, (*attempt).takeMemory},"},
 	{"a request waits for one queue of several", named + "WhicheverRoom", "alloc/gate.go", "if len(work) == 1 && ", "if len(work) > 0 && "},
