@@ -60,8 +60,7 @@ func (q *Queue) BeginBatch(flush func() error) error {
 
 // nextBatch returns a batch for the work of q from now on.
 func (q *Queue) nextBatch(flush func() error) batch {
-	from := q.taker.Cut() + 1
-	q.taker.Skip(batchGap + uint64(q.openHolds))
+	from := q.cut(batchGap+uint64(q.openHolds)) + 1
 	return batch{from: from, own: q.taker.Open(), since: q.a.space.Clock, place: q.holdsBegun.Add(1), flush: flush}
 }
 

@@ -82,14 +82,16 @@ func (h *hold) end() {
 		prev.next = h.next
 	}
 	h.queue, h.prev, h.next = nil, nil, nil
-	switch {
-	case prev != nil:
+	if prev != nil {
 		h.track.Replace(prev.track.Deferred())
-	case q.batch.open() && q.batch.place < h.number: // all that it keeps waits for the batch anyway
-		h.track.Replace(q.at(q.batch.own))
-	default:
-		h.track.Replace(q.committed())
+		return
 	}
+	work := q.at(q.batch.own) // all that it keeps waits for an earlier batch anyway
+	if !q.batch.open() || q.batch.place >= h.number {
+		work = q.committed()
+	}
+	q.released = max(q.released, work.Number)
+	h.track.Replace(work)
 }
 
 // committed is [Queue.submitted], and has q polled, which an earlier number alone would not.

@@ -91,7 +91,7 @@ func (q *Queue) record(last bool) (err error) {
 		q.sealed = true
 	default:
 		// First, since the work before a later free may be queued behind the mark.
-		q.taker.Cut()
+		q.cut(0)
 	}
 	m := takeSpare(&set.spare)
 	if m.native == nil {

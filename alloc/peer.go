@@ -14,10 +14,10 @@ import (
 var errNotSubmitted = errors.New("the work is not submitted yet")
 
 // A mirror is a track that follows a queue of another allocator, a peer. That queue
-// is under another lock, so a free only takes a ticket here. The ticket is tied to
-// the queue's work when the memory is wanted, which is later and therefore safe. It
-// leaves out the holds and batches that began after the free: they may be waiting for
-// that memory.
+// is under another lock, so a free only takes a ticket here, and a stamp of how far the
+// queue had got. The ticket is tied to the queue's work when the memory is wanted. It leaves
+// out the holds and batches that began after the free, and the work behind a later mark:
+// they may be waiting for that memory.
 type mirror struct {
 	a     *Allocator
 	queue *Queue
@@ -25,8 +25,8 @@ type mirror struct {
 	// heldFrom, if not 0, is the first number that could not be awaited when the
 	// peer was last asked.
 	heldFrom uint64
-	holds    uint64  // how many the queue had begun at the latest ticket
-	unlinked []stamp // oldest first
+	latest   position // of the queue, at the latest ticket
+	unlinked []stamp  // oldest first
 
 	// The peer's lock guards the rest.
 	links    []link // unfinished, oldest first
@@ -34,8 +34,14 @@ type mirror struct {
 	finished uint64
 }
 
-// A stamp says how many holds and batches the queue had begun at the tickets of a number.
-type stamp struct{ number, holds uint64 }
+// A position is how many holds and batches a queue has begun, and its open number.
+type position struct{ holds, open uint64 }
+
+// A stamp says where the queue was at the tickets of a number.
+type stamp struct {
+	number uint64
+	position
+}
 
 // A link says that the mirror has reached number once the peer's work has finished.
 type link struct {
@@ -51,16 +57,16 @@ func (a *Allocator) mirrorOf(q *Queue) *mirror {
 		a.book.Open(&m.track, m)
 		a.mirrors[q] = m
 	}
-	if holds := q.holdsBegun.Load(); holds != m.holds {
+	if now := (position{q.holdsBegun.Load(), q.lastCut.Load() + 1}); now != m.latest {
 		m.cut()
-		m.holds = holds
+		m.latest = now
 	}
 	return m
 }
 
 func (m *mirror) cut() {
 	if m.track.Named() == m.track.Open() {
-		m.unlinked = append(m.unlinked, stamp{m.track.Cut(), m.holds})
+		m.unlinked = append(m.unlinked, stamp{m.track.Cut(), m.latest})
 	}
 }
 
@@ -168,11 +174,11 @@ func (m *mirror) link(stamps []stamp) {
 			work = held.track.Deferred()
 		case inBatch:
 			work = q.batchAt(s.holds)
-		case committed.Track != nil:
-			work = committed
 		default:
-			committed = q.committed()
-			work = committed
+			if committed.Track == nil {
+				committed = q.committed()
+			}
+			work = q.at(min(committed.Number, max(s.open, q.released)))
 		}
 		if last := len(m.links) - 1; last >= 0 && m.links[last].work == work {
 			m.links = m.links[:last]

@@ -27,6 +27,7 @@ type Queue struct {
 	refs  int
 	taker space.Taker[owner] // its track, and the free blocks that are behind it
 
+	lastCut    atomic.Uint64 // the number before its track's open one, for peers to read
 	marks      markSet
 	backlog    backlog
 	signals    []signal // submitted, and not delivered
@@ -37,6 +38,7 @@ type Queue struct {
 	lastHold   *hold
 	openHolds  int           // those from Hold
 	holdsBegun atomic.Uint64 // batches count as well; peers read it too
+	released   uint64        // the highest number that has replaced the ticket of a hold
 	capture    *Graph
 	batch      batch
 
@@ -298,6 +300,14 @@ func (q *Queue) submitted() ticket {
 		return q.aheadOfBatch()
 	}
 	return q.taker.Now()
+}
+
+// cut closes the open number, which it returns, and leaves skip numbers unused after it.
+func (q *Queue) cut(skip uint64) uint64 {
+	closed := q.taker.Cut()
+	q.taker.Skip(skip)
+	q.lastCut.Store(closed + skip)
+	return closed
 }
 
 func (q *Queue) at(number uint64) ticket { return ticket{Track: &q.taker.Track, Number: number} }

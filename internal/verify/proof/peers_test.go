@@ -165,3 +165,30 @@ func TestPeersImportIsReleasedByTrim(t *testing.T) {
 		require.Zero(t, r.Stats().Host.Reserved)
 	})
 }
+
+func TestLivenessPeerThatWasSynchronizedAfterAFreeKeepsNoMemoryBack(t *testing.T) {
+	for _, name := range []string{"own queue", "peer"} {
+		for call, do := range map[string]func(*rig.Rig) error{
+			"Alloc": func(r *rig.Rig) error {
+				return rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: 64 * mib}))
+			},
+			"Trim": func(r *rig.Rig) error { return r.Trim(r.Patient()) },
+		} {
+			t.Run(name+"/"+call, func(t *testing.T) {
+				rig.EachSim(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+					user := r
+					if name == "peer" {
+						user = r.Peer()
+					}
+					buf := r.Buffer(r.Q1, 64*mib)
+					r.OK(user.Q2.Fill(buf, 1))
+					r.Drop(buf)
+					r.OK(errors.Join(user.Q2.Synchronize(r.Patient()), r.Q1.Synchronize(r.Patient())))
+					defer user.Stall(user.Q2)()
+					r.OK(user.Sim.Launch(user.Q2.Native())) // it touches no buffer
+					assert.NoError(t, do(r))
+				})
+			})
+		}
+	}
+}
