@@ -29,7 +29,7 @@ type demand struct {
 	mayBeScratch  bool
 	stock         *stock
 	scratchFailed bool   // in this round, it has found no place that the ledger allows
-	parkedTails   int64  // bytes that a Grow can take back
+	takesBack     int64  // parked bytes that are its own: those of a Grow's tails, or of a wake's earlier parts
 	grownFrom     int64  // bytes that a Grow keeps, whatever else is freed
 	cover         *cover // nil unless it is part of a wake
 	// promise is that of an ordered allocation, which is served even if its queue
@@ -107,7 +107,7 @@ func (d *demand) refusal() ledger.Refusal {
 	switch {
 	case refusal != ledger.BehindParked:
 		return refusal
-	case d.mayAdd(d.requested - d.parkedTails - d.parkedScratch()):
+	case d.mayAdd(d.requested - d.takesBack - d.parkedScratch()):
 		return ledger.None
 	}
 	return refusal

@@ -160,10 +160,10 @@ func (g *growGoal) refresh(t *attempt) error {
 	if err != nil {
 		return err
 	}
-	t.parkedTails = 0
+	t.takesBack = 0
 	after := tailsOf(b, func(x *extra) {
 		if x.parked {
-			t.parkedTails += x.freedSize
+			t.takesBack += x.freedSize
 		}
 	})
 	t.grownFrom, t.requested = b.Size, max(0, g.size-b.Size)

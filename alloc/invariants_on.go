@@ -33,6 +33,9 @@ func (a *Allocator) check() {
 		}
 		counted[g.scratch] = true
 	}
+	for n := range a.sleep.naps {
+		parked[deviceAccount] += n.parked
+	}
 	for i := range a.accounts {
 		a.accounts[i].check(parked[i])
 	}
@@ -46,7 +49,7 @@ func (a *Allocator) check() {
 	must(setAside == device.SetAside(), "the pools are owed %d bytes", setAside)
 }
 
-// check is given the parked bytes of graphs' scratch.
+// check is given the parked bytes of graphs' scratch and of naps.
 func (c *account) check(parked int64) {
 	var live, buffers, reserved int64
 	for i := range c.heaps {

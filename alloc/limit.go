@@ -66,10 +66,11 @@ func (a *Allocator) shareGate(c *account) {
 func (a *Allocator) moveLimit(ctx context.Context, c *account, limit int64, action Action) error {
 	// A guarantee cannot count on idle memory, which any request may start on. So that
 	// goes first, if it is enough. The program may free more meanwhile.
-	shortfall := func() int64 { return c.Shortfall(limit, 0) }
+	shortfall := func() int64 { return c.Shortfall(limit, 0, 0) }
 	for try := 0; try < maxTries && shortfall() > 0; try++ {
-		err := a.pollPending()
-		if c.Shortfall(limit, a.releasableBytes(c)) <= 0 {
+		// What is on its way back to the driver is on no idle list, so that goes first of all.
+		err := cmp.Or(a.pollPending(), a.releaseExcess(ctx, c, func() int64 { return 0 }, true))
+		if c.Shortfall(limit, a.releasableBytes(c), c.parkedForNow()) <= 0 {
 			err = cmp.Or(err, a.trimBy(ctx, c, shortfall, false))
 		}
 		if err != nil && shortfall() > 0 {
@@ -111,6 +112,19 @@ func (a *Allocator) releasableBytes(c *account) int64 {
 	a.flushRecent()
 	finished, gain := c.idleSoon(c.outlook(new(space.Need[owner]), ticket.Awaitable, (*extra).helpsOthers))
 	return finished + gain
+}
+
+// parkedForNow returns the parked bytes that only wait for a peer's submitted work. It leaves out
+// those of guaranteed pools, which are then set aside again.
+func (c *account) parkedForNow() (bytes int64) {
+	for i := range c.heaps {
+		for b := range c.heaps[i].waiting.All() {
+			if x := ownerOf(b).extra; x.parked && x.work.Every(ticket.Awaitable) && !x.freedFrom.share().Guaranteed() {
+				bytes += x.freedSize
+			}
+		}
+	}
+	return bytes
 }
 
 var errHeadroom = fmt.Errorf("%w: it would take from the headroom", ErrOutOfMemory)

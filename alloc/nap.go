@@ -20,6 +20,9 @@ type nap struct {
 	size  int64 // what the ledger counts for it while it is awake
 	// uncounted says that it has left some of its pages, and with them the ledger.
 	uncounted bool
+	// parked is the bytes of the pages that it still has meanwhile, if it is in a guaranteed
+	// pool. They are reserved, so they must not be set aside as well.
+	parked int64
 	// losesGuard says that the debug checks' guard is dropped with its contents.
 	losesGuard bool
 	parts      []part
@@ -140,7 +143,17 @@ func (a *Allocator) withdraw(n *nap, p part) {
 	}
 	h := a.heapOf(n.block)
 	h.Withdraw(n.block, p.from)
+	a.parkHeld(n)
 	a.announce(h.account)
+}
+
+// parkHeld must follow any change to the pages of n.
+func (a *Allocator) parkHeld(n *nap) {
+	h, share, before := a.heapOf(n.block), poolOf(n.block).share(), n.parked
+	if n.parked = 0; n.uncounted && share.Guaranteed() {
+		n.parked = min(n.size, h.Held(n.block))
+	}
+	h.account.Park(n.parked-before, share)
 }
 
 // setUncounted takes the block of n out of the ledger, or puts it back.
@@ -171,6 +184,7 @@ type shift struct {
 	queue  *Queue // of its copies; nil until the first
 	naps   []*nap
 	waking bool
+	caller string // its goroutine
 	// pin is deferred until the end, so that no block of naps is reused meanwhile.
 	pin  progress.Track
 	done chan struct{}
@@ -181,7 +195,7 @@ func (a *Allocator) beginShift(ctx context.Context, p *Pool, waking bool) (*shif
 	overlaps := func(s *shift) bool {
 		return s.pool == nil || p == nil || s.pool == p || waking && s.waking && len(a.sleep.scratches) > 0
 	}
-	for {
+	for self := goroutineID(); ; {
 		i := slices.IndexFunc(a.sleep.shifts, overlaps)
 		switch {
 		case a.err != nil:
@@ -191,11 +205,11 @@ func (a *Allocator) beginShift(ctx context.Context, p *Pool, waking bool) (*shif
 		case a.captures > 0:
 			return nil, fmt.Errorf("%w: end it before a sleep or a wake", ErrCapturing)
 		case i < 0:
-			s := &shift{a: a, pool: p, waking: waking, done: make(chan struct{})}
+			s := &shift{a: a, pool: p, waking: waking, caller: self, done: make(chan struct{})}
 			a.sleep.shifts = append(a.sleep.shifts, s)
 			return s, nil
-		case a.pressure.calling():
-			return nil, fmt.Errorf("%w: a pressure callback cannot wait for the sleep or wake that is in progress", ErrInvalid)
+		case slices.ContainsFunc(a.sleep.shifts, func(s *shift) bool { return s.caller == self }):
+			return nil, fmt.Errorf("%w: the callback of a sleep or a wake cannot wait for one that is in progress", ErrInvalid)
 		}
 		if err := a.receive(ctx, a.ctx, a.sleep.shifts[i].done); err != nil {
 			return nil, err

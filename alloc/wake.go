@@ -142,6 +142,7 @@ func (g wakeGoal) refresh(t *attempt) error {
 	if t.requested = g.nap.size; t.pool != nil && !isLive(b) {
 		t.requested = min(t.requested, t.pool.counts.Room())
 	}
+	t.takesBack = g.nap.parked
 	return nil
 }
 
@@ -170,4 +171,6 @@ func (g wakeGoal) accept(t *attempt, b *block) {
 		t.a.setUncounted(g.nap, false)
 		t.cover.woken(g.nap)
 	}
+	t.a.parkHeld(g.nap)
+	t.a.announce(t.heap.account) // less may be set aside
 }

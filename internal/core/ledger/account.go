@@ -90,12 +90,12 @@ func (c *Account) Endangers(limit int64) bool {
 }
 
 // Shortfall returns, if it is positive, by how much limit would be too low for the
-// guarantees once idle of the reserved bytes have been given back.
-func (c *Account) Shortfall(limit, idle int64) int64 {
+// guarantees once idle of the reserved bytes have been given back, and unparked bytes are no longer parked.
+func (c *Account) Shortfall(limit, idle, unparked int64) int64 {
 	if !c.Endangers(limit) {
 		return 0
 	}
-	return max(c.Live+c.Parked+c.setAside, c.Reserved-idle+c.exact-c.returning) - c.capacityUnder(limit)
+	return max(c.Live+c.Parked-unparked+c.setAside, c.Reserved-idle+c.exact-c.returning) - c.capacityUnder(limit)
 }
 
 // Overdraft returns by how much the reserved bytes pass the limit, if that is positive.
@@ -158,6 +158,8 @@ func (c *Account) OwnRefusal(bytes int64, p *Pool) Refusal {
 	others := c.OwedToOthers(bytes, p)
 	spare := c.Capacity - c.Live - others - bytes
 	switch {
+	case bytes == 0: // even in an account that is overdrawn
+		return None
 	case p != nil && bytes > p.Room():
 		return OverBudget
 	case spare >= 0 && others > 0 && spare < c.Parked:

@@ -265,3 +265,60 @@ func TestGuaranteeOfAnExactPoolWaitsForItsOwnPagesBesideOneThatRounds(t *testing
 		})
 	}
 }
+
+func TestGuaranteeLetsTheLimitFallAfterAFailedSleep(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		r.Guarantee(16 * mib)
+		g, err := r.Q1.BeginCapture()
+		r.OK(err)
+		r.Drop(r.Take(r.Q1, 100*mib))
+		r.OK(g.End())
+		mend := r.Break(rig.ErrInjected, "FreePage")
+		require.ErrorIs(t, r.Sleep(r.Patient(), alloc.DropContents), rig.ErrInjected)
+		mend()
+		r.OK(g.Close())
+		assert.NoError(t, r.SetLimit(r.Patient(), 64*mib))
+	})
+}
+
+func TestGuaranteeLetsTheLimitFallDuringARelease(t *testing.T) {
+	for name, release := range map[string]func(*rig.Rig, alloc.Buffer) error{
+		"TrimTo": func(r *rig.Rig, buf alloc.Buffer) error {
+			return errors.Join(r.Free(buf), r.TrimTo(r.Patient(), 32*mib))
+		},
+		"a shared buffer": func(r *rig.Rig, buf alloc.Buffer) error { return r.Free(buf) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+				r.Guarantee(32 * mib)
+				buf := r.Request(alloc.Request{Queue: r.Q1, Size: 32 * mib, Shareable: name != "TrimTo"})
+				r.Drop(r.Take(r.Q1, 32*mib))
+				r.OK(r.Q1.Synchronize(r.Patient()))
+				proceed := r.BlockNext("FreePage", "FreeChunk")
+				releasing := rig.Start(func() error { return release(r, buf) })
+				lowering := rig.Start(func() error { return r.SetLimit(r.Patient(), 48*mib) })
+				proceed()
+				r.OK(releasing.Err())
+				assert.NoError(t, lowering.Err())
+			})
+		})
+	}
+}
+
+func TestGuaranteeLetsTheLimitFallAfterAPeersUse(t *testing.T) {
+	for _, name := range []string{"own queue", "peer"} {
+		t.Run(name, func(t *testing.T) {
+			rig.EachSim(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+				user := r
+				if name == "peer" {
+					user = r.Peer()
+				}
+				r.Guarantee(32 * mib)
+				buf := r.Buffer(r.Q1, 64*mib)
+				r.OK(user.Q2.Fill(buf, 1))
+				r.Drop(buf)
+				assert.NoError(t, r.SetLimit(r.Patient(), 48*mib))
+			})
+		})
+	}
+}

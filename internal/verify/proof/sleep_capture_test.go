@@ -157,3 +157,15 @@ func TestFailureOfASleepLosesNoScratch(t *testing.T) {
 		})
 	}
 }
+
+func TestWakeThatNeedsNoMemoryIsNotRefused(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		g, err := r.Q1.BeginCapture()
+		r.OK(err)
+		r.Drop(r.Take(r.Q1, 16*mib))
+		r.OK(errors.Join(g.End(), r.Sleep(r.Patient(), alloc.DropContents), g.Close()))
+		r.Take(r.Q1, 64*mib)
+		r.OK(r.SetLimit(r.Patient(), 32*mib))
+		assert.NoError(t, r.Wake(r.Patient()))
+	})
+}
