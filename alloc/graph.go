@@ -107,7 +107,7 @@ func (g *Graph) Launch(q *Queue) error {
 }
 
 // Use declares that the program launches g on q itself, until g is closed. Call
-// it before the launch.
+// it before the launch. That includes the launch on q of another graph that has captured one of g.
 func (g *Graph) Use(q *Queue) error {
 	return g.enqueue(q, func(q *Queue, _ *task) error {
 		if !slices.Contains(g.users, q) {
