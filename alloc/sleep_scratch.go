@@ -70,8 +70,24 @@ func (a *Allocator) releaseScratch(ctx context.Context) error {
 			}
 		}
 	}
+	if err == nil {
+		s.forgetClosed()
+	}
 	a.announceAll()
 	return err
+}
+
+// forgetClosed drops the scratch that no graph needs, as a program need never wake it. The
+// driver has all the absent pages. It needs the memory turn.
+func (s *sleepState) forgetClosed() {
+	s.scratches = slices.DeleteFunc(s.scratches, func(k *scratch) bool { return k.graphs == 0 && k.remaining.Empty() })
+	s.absences = slices.DeleteFunc(s.absences, func(absent *absence) bool {
+		if absent.Needed() {
+			return false
+		}
+		absent.End()
+		return true
+	})
 }
 
 // releaseAbsent gives the chosen pages of sleeping scratch back, unless the driver has

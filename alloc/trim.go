@@ -91,14 +91,15 @@ func (a *Allocator) releaseExcess(ctx context.Context, c *account, excess func()
 	defer a.memoryTurn.release()
 	a.flushRecent()
 	reserved := c.Reserved
-	err := cmp.Or(a.releaseClosedScratch(), a.release(c.pick(selection{bytes: excess(), aboveFloor: true})))
+	scratchErr := a.releaseClosedScratch()
+	err := a.release(c.pick(selection{bytes: excess(), aboveFloor: true}))
 	if !aboveFloor && err == nil {
 		err = a.release(c.pick(selection{bytes: excess()}))
 	}
 	if c.Reserved != reserved {
 		c.ForgetRecent()
 	}
-	return err
+	return cmp.Or(scratchErr, err)
 }
 
 // awaitFrees waits for the submitted work on the freed memory of the accounts.

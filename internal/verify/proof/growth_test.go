@@ -56,6 +56,10 @@ var loops = map[string]func(r, peer *rig.Rig, kept alloc.Buffer) error{
 		g, err := r.Q1.BeginCapture()
 		return errors.Join(err, r.Free(r.Take(r.Q1, 256*kib)), g.End(), g.Launch(r.Q2), g.Close())
 	},
+	"graph that sleeps and never wakes": func(r, _ *rig.Rig, _ alloc.Buffer) error {
+		g, err := r.Q1.BeginCapture()
+		return errors.Join(err, r.Free(r.Take(r.Q1, 256*kib)), g.End(), r.Sleep(r.T.Context(), alloc.DropContents), g.Close())
+	},
 	"hold": func(r, _ *rig.Rig, _ alloc.Buffer) error {
 		release, err := r.Q1.Hold()
 		defer release()
