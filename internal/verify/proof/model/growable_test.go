@@ -27,7 +27,7 @@ func (m *machine) newGrowable() bool {
 	owed, alone, addresses := m.owed(p, r.Size), m.alone(), m.dev.Stats().Addresses
 	start := time.Now()
 	g, err := m.a.NewGrowable(m.ctx, r, maxSize)
-	if m.checkGuarantee(owed, err); owed && alone && !p.everFreed && !m.noteFaults() && time.Since(start) > 0 {
+	if m.checkGuarantee(owed, err); owed && alone && p.freed == 0 && !m.noteFaults() && time.Since(start) > 0 {
 		m.failf("a guarantee has waited for %v, though none of its own memory was freed", time.Since(start))
 	}
 	if more := m.dev.Stats().Addresses - addresses; alone && more > roundUp(maxSize) {
@@ -117,7 +117,7 @@ func (m *machine) guaranteeTheRest() (undo func()) {
 
 // lose is remove for a part of a buffer.
 func (t *tally) lose(bytes int64) {
-	t.live, t.freedNow, t.everFreed = t.live-bytes, t.freedNow+bytes, true
+	t.live, t.freedNow, t.freed = t.live-bytes, t.freedNow+bytes, t.freed+bytes
 }
 
 func (m *machine) checkGrown(b *buffer, size int64) {

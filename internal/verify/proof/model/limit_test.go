@@ -29,7 +29,7 @@ func (m *machine) moveLimit() bool {
 	if m.Faults && len(m.pools) < maxPools && m.oneIn(2) {
 		m.openPool(alloc.PoolOptions{Budget: 2 * granule, Guaranteed: true})
 	}
-	if owed := m.owedInPages(); owed > 0 && m.Faults { // the guarantee needs a release, which fails
+	if owed, _ := m.owedInPages(); owed > 0 && m.Faults { // the guarantee needs a release, which fails
 		limit = min(max((m.limited().Reserved+owed-1)/miB*miB, m.movableLimit()/3, m.leastLimit()), m.Capacity)
 		m.faults.arm(memoryMethods, 0, 1, errInjected)
 	}
@@ -102,7 +102,7 @@ func (m *machine) setLimit(limit int64) {
 		}
 	case now.Limit == limit:
 		m.tolerate(err)
-		if owed := m.owedInPages(); alone && limit < m.Capacity && owed > 0 && now.Reserved+owed > limit && !slices.ContainsFunc(m.pools, (*pool).mayReuseItsPages) {
+		if _, owed := m.owedInPages(); alone && limit < m.Capacity && owed > 0 && now.Reserved+owed > limit {
 			m.failf("the limit has moved to %d, but %d bytes are reserved and %d guaranteed", limit, now.Reserved, owed)
 		}
 		// Waiters may have grown into the old limit just before it moved.
@@ -114,14 +114,15 @@ func (m *machine) setLimit(limit int64) {
 	}
 }
 
-// owedInPages returns what the exact guarantees surely still cover.
-func (m *machine) owedInPages() (bytes int64) {
+// owedInPages returns what the exact guarantees surely still cover, and how much of that cannot
+// be reserved already: pages that a pool has freed count towards its guarantee while their work runs.
+func (m *machine) owedInPages() (bytes, unreserved int64) {
 	for _, p := range m.pools {
 		if m.owed(p, 0) && (m.peer == nil || p.allocs == 0) { // what a peer has used is parked
-			bytes += p.Budget - p.live
+			bytes, unreserved = bytes+p.Budget-p.live, unreserved+max(p.Budget-p.live-p.freed, 0)
 		}
 	}
-	return bytes
+	return bytes, unreserved
 }
 
 // checkOverdraft checks that nothing is taken beyond the limit, and nothing kept

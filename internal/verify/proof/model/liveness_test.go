@@ -158,7 +158,7 @@ func (m *machine) checkRefusal(before observation, err error, r alloc.Request, p
 	if oom.Requested != r.Size || oom.Live != live || p.lacks(r.Size) != (oom.Refuser == alloc.RefusedByBudget) {
 		m.failf("asked for %+v with %+v, and got %w", r, *m.account(r.Kind), err)
 	}
-	if oom.Refuser == alloc.RefusedByLimit && m.Options.TotalLimit != 0 && !m.Options.NoGrow {
+	if oom.Refuser == alloc.RefusedByLimit && m.sharesTotal() {
 		own, total := m.ownLimit(r.Kind)-m.account(r.Kind).live-r.Size, m.Capacity-m.local.live-m.host.live-r.Size
 		if oom.Total && own < 0 && total >= m.guaranteed() || !oom.Total && total < 0 && own >= m.guaranteed() {
 			m.failf("live bytes would pass another limit than that of %w", err)
@@ -182,7 +182,7 @@ func (m *machine) parks() bool {
 // owed reports whether the guarantee of p, which may be nil, covers size more bytes of a growable buffer.
 func (m *machine) owed(p *pool, size int64) bool {
 	return p != nil && p.exact && !p.captured && !p.lacks(roundUp(size)) && !m.twoBounds() &&
-		m.Options.Limit+m.Options.TotalLimit != 0 && !m.Options.NoGrow && m.Sim.MaxAddresses == 0 && !m.inspects() && (!m.parks() || !p.everFreed)
+		m.Options.Limit+m.Options.TotalLimit != 0 && !m.Options.NoGrow && m.Sim.MaxAddresses == 0 && !m.inspects() && (!m.parks() || p.freed == 0)
 }
 
 func (m *machine) checkGuarantee(owed bool, err error) {

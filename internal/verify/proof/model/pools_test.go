@@ -78,6 +78,3 @@ func (m *machine) emptyPool(p *pool, andClose bool) {
 
 // lacks reports whether the budget of p, which may be nil, has no room for size.
 func (p *pool) lacks(size int64) bool { return p != nil && p.Budget != 0 && p.live+size > p.Budget }
-
-// mayReuseItsPages reports whether some of the reserved bytes may be what p has freed, and has a guarantee for.
-func (p *pool) mayReuseItsPages() bool { return p.Guaranteed && p.everFreed }

@@ -13,7 +13,7 @@ type tally struct {
 	// and frees within an operation is the allocator's to choose.
 	lowPeak, highPeak int64
 	freedNow          int64 // in this operation
-	everFreed         bool
+	freed             int64 // ever
 }
 
 func (t *tally) grow(bytes int64) {

@@ -97,7 +97,7 @@ func extentsOf(buffers []*buffer, others []extent) []extent {
 // checkGuaranteedRoom checks that live buffers leave the exact guarantees their pages,
 // whether or not those pools go on to ask for them.
 func (m *machine) checkGuaranteedRoom() {
-	owed := m.owedInPages()
+	owed, _ := m.owedInPages()
 	if owed == 0 || m.sleeping || !m.alone() {
 		return
 	}
@@ -120,17 +120,23 @@ func (m *machine) occupied(taken []extent) (bytes int64) {
 
 func (m *machine) fitsInNewMemory(r alloc.Request, occupied int64) bool {
 	if r.Kind != alloc.DeviceLocal {
-		if m.mixesKinds() || m.Options.TotalLimit != 0 && !m.Options.NoGrow {
-			return false
+		room := m.left(r.Kind) + m.host.live
+		if m.sharesTotal() {
+			room = min(room, m.Capacity-m.occupied(extentsOf(m.liveOf(true), nil))-m.guaranteed())
 		}
-		return occupied+r.Size+r.Align+unit <= m.left(r.Kind)+m.host.live
+		return !m.mixesKinds() && occupied+r.Size+r.Align+unit <= room
 	}
 	size := r.Size
-	if m.a.Info().PageSize == 0 || m.Sim.Unordered || m.Sure < 16*granule || r.Whole {
-		size += r.Align + m.Options.Reserve // a chunk cannot start where it likes, nor take from the reserve
+	if !m.paged() || r.Whole {
+		size += r.Align // a chunk cannot start where it likes
 	}
 	// One page more for rounding up, and one for starting within a page.
 	return !m.Options.NoGrow && occupied+2*granule+size+m.guaranteed()+m.hostShare() <= m.sure()
+}
+
+// paged reports whether ordinary device-local buffers lie on pages, for which a limit needs 16 of them.
+func (m *machine) paged() bool {
+	return m.a.Info().PageSize != 0 && !m.Sim.Unordered && m.ownLimit(alloc.DeviceLocal) >= 16*granule
 }
 
 // fitsInGap reports whether a chunk that holds a buffer like r has room for r too.
@@ -143,8 +149,10 @@ func (m *machine) fitsInGap(r alloc.Request, live []*buffer, taken []extent) boo
 			continue
 		}
 		m.seen[judgedChunks]++
-		chunk := m.dev.backingOf(b.extents[0])
-		rounding := chunk.size()/32 + 2*unit // of the block before the gap, and of r
+		chunk, rounding := m.dev.backingOf(b.extents[0]), int64(2*unit) // of the block before the gap, and of r
+		if r.Kind == alloc.DeviceLocal && m.paged() {                   // such a heap may round up to eight pages by 1/32
+			rounding += min(chunk.size(), 8*granule) / 32
+		}
 		if largestGap(chunk, taken) >= r.Size+r.Align+rounding {
 			return true
 		}

@@ -152,13 +152,16 @@ func (s setup) twoBounds() bool {
 // mixesKinds reports whether the driver may refuse one kind of memory because of another.
 func (s setup) mixesKinds() bool { return s.Sim.Unified || s.Sim.MaxObjects != 0 }
 
-// ownLimit returns what bounds kind alone, in a program that has a total limit.
+// ownLimit returns what bounds kind alone, before any limit has moved.
 func (s setup) ownLimit(kind alloc.Kind) int64 {
 	if kind != alloc.DeviceLocal {
 		return s.Options.HostLimit
 	}
 	return cmp.Or(s.Options.Limit, s.Sim.Memory, 1<<56)
 }
+
+// sharesTotal reports whether the kinds take room from each other under a total limit.
+func (s setup) sharesTotal() bool { return s.Options.TotalLimit != 0 && !s.Options.NoGrow }
 
 // sure returns how much device-local memory no bound refuses.
 func (s setup) sure() int64 { return min(s.Capacity, s.Sure) }

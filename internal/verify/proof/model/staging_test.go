@@ -78,7 +78,8 @@ func (m *machine) stageOn(q *queue, b *buffer, size int64, download bool) (err e
 func (m *machine) stageNearLimit() bool {
 	q, b := m.ownQueue(), pick(m.dice, m.buffers)
 	ballast := alloc.Request{Queue: m.scout, Size: m.left(alloc.HostVisible) - stagingRoom, Kind: alloc.HostVisible, Whole: true}
-	if q == nil || b == nil || !b.writable() || len(m.waiters) > 0 || ballast.Size <= 0 || ballast.Size > miB || m.host.live > 0 || !m.surelyFits(ballast) {
+	if q == nil || b == nil || !b.writable() || len(m.waiters) > 0 || ballast.Size <= 0 || ballast.Size > miB || m.host.live > 0 ||
+		m.sharesTotal() || !m.surelyFits(ballast) {
 		return false
 	}
 	m.logf("the scout asks for %+v", ballast)

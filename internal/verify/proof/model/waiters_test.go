@@ -118,7 +118,7 @@ func (m *machine) sendOff(w *waiter) {
 	if cache, _ := m.cached(); len(cache) == 0 && len(m.held) == 0 && m.rival == nil { // or room may appear at once
 		w.overBudget = w.pool.lacks(r.Size)
 		w.overLimit = r.Kind == alloc.DeviceLocal && m.local.live+r.Size > m.Capacity && (w.pool == nil || w.pool.Budget == 0)
-		w.overTotal = m.Options.TotalLimit != 0 && !m.Options.NoGrow && !m.twoBounds()
+		w.overTotal = m.sharesTotal() && !m.twoBounds()
 	}
 	if slices.ContainsFunc(m.waiters, w.behind) {
 		m.seen[waitersInLine]++
@@ -152,8 +152,11 @@ func (w *waiter) behind(earlier *waiter) bool {
 // mayWaitFor reports whether earlier is a reason for w to wait: they share a
 // budget, or they share a limit and nothing else holds earlier up.
 func (w *waiter) mayWaitFor(earlier *waiter) bool {
-	sameLimit := (w.request.Kind == alloc.DeviceLocal) == (earlier.request.Kind == alloc.DeviceLocal)
-	return w.pool != nil && w.pool == earlier.pool && w.pool.Budget != 0 || sameLimit && !earlier.pool.lacks(earlier.request.Size)
+	return w.pool != nil && w.pool == earlier.pool && w.pool.Budget != 0 || w.sharesLimit(earlier) && !earlier.pool.lacks(earlier.request.Size)
+}
+
+func (w *waiter) sharesLimit(other *waiter) bool {
+	return (w.request.Kind == alloc.DeviceLocal) == (other.request.Kind == alloc.DeviceLocal)
 }
 
 // doomed reports whether something has happened that has to end the wait.
@@ -238,14 +241,22 @@ func (m *machine) enterWaiters() {
 	m.arrived = m.arrived[:0]
 }
 
-// crowdsTotal reports whether the last of several waiters may have to leave the total's room to another kind.
-func (m *machine) crowdsTotal(waiters []*waiter) bool {
-	last := waiters[len(waiters)-1].request
-	if len(waiters) == 1 || m.Options.TotalLimit == 0 || m.Options.NoGrow {
+// crowdsTotal reports whether w may have to wait for an earlier waiter of another kind, as
+// the total might not leave that kind all of its own limit.
+func (m *machine) crowdsTotal(w *waiter, earlier []*waiter) bool {
+	r := w.request
+	competes := func(e *waiter) bool { return !w.sharesLimit(e) && !e.pool.lacks(e.request.Size) }
+	switch {
+	case !m.sharesTotal() || !slices.ContainsFunc(earlier, competes):
 		return false
+	case m.Sim.Unified:
+		return true
 	}
-	wanted := m.limited().Reserved + m.guaranteed() + last.Size + last.Align + m.Options.TotalLimit/16 + granule
-	return last.Kind != alloc.DeviceLocal || wanted+m.Options.HostLimit > m.Capacity || m.mixesKinds()
+	local := m.ownLimit(alloc.DeviceLocal)
+	if r.Kind == alloc.DeviceLocal { // it may start a page or a chunk
+		local = m.dev.Stats().Held + m.guaranteed() + r.Size + r.Align + m.Options.TotalLimit/16 + granule
+	}
+	return local+m.Options.HostLimit > m.Capacity
 }
 
 // serveWaiters lets the GPU catch up and time pass, after which the first waiter
@@ -261,7 +272,7 @@ func (m *machine) serveWaiters() bool {
 		if w.request.Kind == alloc.DeviceLocal && w.request.Size > m.Capacity {
 			m.failf("waiter %d goes on waiting for more than the limit", w.id)
 		}
-		if slices.ContainsFunc(m.waiters[:i], w.mayWaitFor) || m.crowdsTotal(m.waiters[:i+1]) {
+		if slices.ContainsFunc(m.waiters[:i], w.mayWaitFor) || m.crowdsTotal(w, m.waiters[:i]) {
 			continue
 		}
 		if m.seen[waitersJudged]++; !w.pool.lacks(w.request.Size) && m.surelyFits(w.request) {
