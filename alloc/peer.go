@@ -194,16 +194,30 @@ func (m *mirror) advance(number uint64) {
 	}
 }
 
+// submittedWork returns a ticket for as much of the linked work as is submitted. It needs the peer's lock.
+func (m *mirror) submittedWork() (all ticket) {
+	for _, l := range m.links {
+		if work, ok := l.submitted(); !ok {
+			return m.queue.committed()
+		} else if work.Number > all.Number {
+			all = work
+		}
+	}
+	return all
+}
+
 // drain waits for the peer's submitted work. What it holds back will find m's
 // allocator closed.
 func (m *mirror) drain(ctx context.Context) error {
-	q, named := m.queue, m.track.Named()
+	m.cut()
+	q, named, stamps := m.queue, m.track.Named(), m.unlinked
 	err := m.a.unlocked(func() error {
 		// It takes more than one try only if a capture keeps q from recording a mark.
 		return poll.Until(ctx, func() (bool, error) {
 			q.a.mu.Lock()
 			defer q.a.mu.Unlock()
-			err := q.a.serveGuest(ctx, func(ctx context.Context) error { return q.a.awaitForGuest(ctx, nil, q.committed()) })
+			m.link(stamps)
+			err := q.a.serveGuest(ctx, func(ctx context.Context) error { return q.a.awaitForGuest(ctx, nil, m.submittedWork()) })
 			if q.a.ending.workEnded() || errors.Is(err, ErrCapturing) {
 				return q.a.ending.workEnded(), nil
 			}

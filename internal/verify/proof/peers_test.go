@@ -192,3 +192,29 @@ func TestLivenessPeerThatWasSynchronizedAfterAFreeKeepsNoMemoryBack(t *testing.T
 		}
 	}
 }
+
+func TestCloseDoesNotWaitForAPeerThatHasFinishedWithIt(t *testing.T) {
+	for name, meet := range map[string]func(r, peer *rig.Rig){
+		"freed buffer": func(r, peer *rig.Rig) {
+			buf := r.Buffer(r.Q1, 64*mib)
+			r.OK(peer.Q2.Fill(buf, 1))
+			r.Drop(buf)
+		},
+		"only an event": func(r, peer *rig.Rig) {
+			r.OK(r.Sim.Launch(r.Q1.Native()))
+			e, err := r.Q1.Record()
+			r.OK(errors.Join(err, peer.Q2.Wait(e), e.Close()))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+				peer := r.Peer()
+				meet(r, peer)
+				r.OK(errors.Join(peer.Q2.Synchronize(r.Patient()), r.Q1.Synchronize(r.Patient())))
+				defer peer.Stall(peer.Q2)()
+				r.OK(peer.Sim.Launch(peer.Q2.Native())) // it touches no buffer
+				assert.NoError(t, r.Shutdown(r.Patient()))
+			})
+		})
+	}
+}
