@@ -114,15 +114,19 @@ func (a *Allocator) releasableBytes(c *account) int64 {
 	return finished + gain
 }
 
-// parkedForNow returns the parked bytes that only wait for a peer's submitted work. It leaves out
-// those of guaranteed pools, which are then set aside again.
+// parkedForNow returns the parked bytes that only wait for a peer's submitted work, less those
+// that are then set aside again.
 func (c *account) parkedForNow() (bytes int64) {
+	byPool := map[*Pool]int64{}
 	for i := range c.heaps {
 		for b := range c.heaps[i].waiting.All() {
-			if x := ownerOf(b).extra; x.parked && x.work.Every(ticket.Awaitable) && !x.freedFrom.share().Guaranteed() {
-				bytes += x.freedSize
+			if x := ownerOf(b).extra; x.parked && x.work.Every(ticket.Awaitable) {
+				byPool[x.freedFrom] += x.freedSize
 			}
 		}
+	}
+	for p, parked := range byPool {
+		bytes += parked - p.share().Regains(parked)
 	}
 	return bytes
 }

@@ -87,6 +87,14 @@ func (p *Pool) AwaitPages(bytes int64) {
 // IsOwed reports whether p, which may be nil, has bytes set aside that its own freed pages will not cover.
 func (p *Pool) IsOwed(bytes int64) bool { return p != nil && bytes <= p.setAside-p.returning }
 
+// Regains returns how much more p, which may be nil, has set aside once bytes of it are no longer parked.
+func (p *Pool) Regains(bytes int64) int64 {
+	if !p.Guaranteed() {
+		return 0
+	}
+	return max(0, p.Budget-p.Live-p.parked+bytes) - p.setAside
+}
+
 // CountsOnItsPages reports whether others have been given the room of all the pages that
 // AwaitPages has counted. The end of their work then gives others nothing.
 func (p *Pool) CountsOnItsPages() bool { return p.returning == p.busy }

@@ -322,3 +322,23 @@ func TestGuaranteeLetsTheLimitFallAfterAPeersUse(t *testing.T) {
 		})
 	}
 }
+
+// The pool has replaced the buffer that a peer still reads, so its bytes are not set aside again.
+func TestGuaranteeLetsTheLimitFallAfterAPeersUseOfItsBuffer(t *testing.T) {
+	for _, name := range []string{"own queue", "peer"} {
+		t.Run(name, func(t *testing.T) {
+			rig.EachSim(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+				user := r
+				if name == "peer" {
+					user = r.Peer()
+				}
+				req := alloc.Request{Queue: r.Q1, Size: 32 * mib, Pool: r.Guarantee(32 * mib)}
+				buf := r.Request(req)
+				r.OK(user.Q2.Fill(buf, 1))
+				r.Drop(buf)
+				r.Request(req)
+				assert.NoError(t, r.SetLimit(r.Patient(), 48*mib))
+			})
+		})
+	}
+}
