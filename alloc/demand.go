@@ -31,6 +31,7 @@ type demand struct {
 	scratchFailed bool   // in this round, it has found no place that the ledger allows
 	takesBack     int64  // parked bytes that are its own: those of a Grow's tails, or of a wake's earlier parts
 	grownFrom     int64  // bytes that a Grow keeps, whatever else is freed
+	shift         *shift // nil unless it is part of a sleep or a wake
 	cover         *cover // nil unless it is part of a wake
 	// promise is that of an ordered allocation, which is served even if its queue
 	// or its pool has been closed since it was accepted, unless drop.go says otherwise.

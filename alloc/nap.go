@@ -2,8 +2,6 @@ package alloc
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/core/progress"
@@ -175,114 +173,6 @@ func (a *Allocator) setUncounted(n *nap, uncounted bool) {
 	a.sleep.bytes -= change
 	a.history.record(action, b, ownQueueOf(b))
 	a.recount(b, change)
-}
-
-// A shift is a Sleep or a Wake in progress.
-type shift struct {
-	a      *Allocator
-	pool   *Pool  // nil for all
-	queue  *Queue // of its copies; nil until the first
-	naps   []*nap
-	waking bool
-	caller string // its goroutine
-	// pin is deferred until the end, so that no block of naps is reused meanwhile.
-	pin  progress.Track
-	done chan struct{}
-}
-
-// beginShift waits for the shifts that may be at work on the same blocks or scratch.
-func (a *Allocator) beginShift(ctx context.Context, p *Pool, waking bool) (*shift, error) {
-	overlaps := func(s *shift) bool {
-		return s.pool == nil || p == nil || s.pool == p || waking && s.waking && len(a.sleep.scratches) > 0
-	}
-	for self := goroutineID(); ; {
-		i := slices.IndexFunc(a.sleep.shifts, overlaps)
-		switch {
-		case a.err != nil:
-			return nil, a.err
-		case p != nil && p.closed:
-			return nil, errPoolClosed
-		case a.captures > 0:
-			return nil, fmt.Errorf("%w: end it before a sleep or a wake", ErrCapturing)
-		case i < 0:
-			s := &shift{a: a, pool: p, waking: waking, caller: self, done: make(chan struct{})}
-			a.sleep.shifts = append(a.sleep.shifts, s)
-			return s, nil
-		case slices.ContainsFunc(a.sleep.shifts, func(s *shift) bool { return s.caller == self }):
-			return nil, fmt.Errorf("%w: the callback of a sleep or a wake cannot wait for one that is in progress", ErrInvalid)
-		}
-		if err := a.receive(ctx, a.ctx, a.sleep.shifts[i].done); err != nil {
-			return nil, err
-		}
-	}
-}
-
-func (s *shift) covers(b *block) bool { return s.pool == nil || poolOf(b) == s.pool }
-
-func (s *shift) add(n *nap) {
-	s.naps = append(s.naps, n)
-	if !s.a.heapOf(n.block).hasImports() { // the program may free and unmap an import meanwhile
-		ownerOf(n.block).extra.work.Add(s.pin.Deferred())
-	}
-}
-
-func (s *shift) openQueue() (err error) {
-	if s.queue == nil {
-		s.queue, err = s.a.openQueue(StreamConfig{})
-	}
-	return err
-}
-
-// copy queues a copy of p to the host, or back, if its contents are kept.
-func (s *shift) copy(n *nap, p part, toHost bool) error {
-	if p.saved.block == nil {
-		return nil
-	}
-	if err := s.openQueue(); err != nil {
-		return err
-	}
-	dst, src := bufferOf(n.block).view(p.from, p.size).span(), p.saved.span()
-	if toHost {
-		dst, src = src, dst
-	}
-	return s.queue.call("copying", func() error { return s.queue.stream.Copy(dst, src) })
-}
-
-// finishCopies waits whatever the caller's context, as the memory on both sides is
-// about to be reused. If even that fails, nothing is safe and the allocator stops.
-func (s *shift) finishCopies() error {
-	a := s.a
-	if s.queue == nil || a.err != nil {
-		return a.err
-	}
-	if err := retry(func() error { return a.await(forever, s.queue.taker.Now()) }); err != nil && a.err == nil {
-		a.stop(fmt.Errorf("waiting for the copies of a sleep or a wake: %w: %w", ErrDeviceLost, err))
-	}
-	return a.err
-}
-
-// end wakes the blocks that have all their pages, if awaken is set. Its copies have finished.
-func (s *shift) end(awaken bool) (err error) {
-	a := s.a
-	defer func() {
-		a.sleep.shifts = slices.DeleteFunc(a.sleep.shifts, func(other *shift) bool { return other == s })
-		close(s.done)
-	}()
-	if a.err != nil {
-		return nil // what is left is for Close
-	}
-	for _, n := range s.naps {
-		if awaken && !n.uncounted {
-			a.endNap(n)
-			a.dropSaved(n)
-		}
-	}
-	s.pin.Replace()
-	a.check()
-	if s.queue != nil {
-		err = errors.Join(retry(s.queue.seal), a.tidyAll())
-	}
-	return err
 }
 
 // renewResidency takes the chunks in which every buffer is asleep out of the

@@ -6,6 +6,7 @@ import (
 	"context"
 	"runtime"
 	"slices"
+	"sync"
 	"time"
 )
 
@@ -79,7 +80,10 @@ func (t *attempt) askProgram() (changed bool, err error) {
 		return false, nil
 	}
 	oom, retry := t.outOfMemory(cmp.Or(t.cause, errOverLimit)), false
+	t.shift.setAsking(true)
+	defer t.shift.setAsking(false)
 	err = t.callBack(func() error {
+		defer beginRelieving()()
 		return within(cmp.Or(t.untilClosed, t.ctx), a.ctx, func(ctx context.Context) error {
 			retry = slices.ContainsFunc(callbacks, func(f *pressureFunc) bool { return *f != nil && (*f)(ctx, oom) })
 			return nil
@@ -91,6 +95,23 @@ func (t *attempt) askProgram() (changed bool, err error) {
 		return true, err
 	}
 	return false, err
+}
+
+// relieving has the goroutines that are in a pressure callback. It is for all allocators,
+// as the callback of one may put another to sleep.
+var relieving sync.Map
+
+func beginRelieving() (end func()) {
+	self := goroutineID()
+	if _, already := relieving.LoadOrStore(self, struct{}{}); already {
+		return func() {}
+	}
+	return func() { relieving.Delete(self) }
+}
+
+func isRelieving(goroutine string) bool {
+	_, ok := relieving.Load(goroutine)
+	return ok
 }
 
 // makesProgress counts a call of the callbacks, and reports whether it is worth making.

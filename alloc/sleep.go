@@ -229,7 +229,7 @@ func (s *shift) prepareParts(ctx context.Context, contents Contents) error {
 		for from := int64(0); from < b.Size; {
 			p := part{from: from, size: min(b.Size-from, step-(start+from)%step)}
 			if contents == KeepContents {
-				d := demand{queue: a.defaultQueue, requested: p.size, nested: true}
+				d := demand{queue: a.defaultQueue, requested: p.size, nested: true, shift: s}
 				d.aim(a.sharedHeap(HostVisible, p.size), p.size, unit)
 				var err error
 				if p.saved, err = a.obtain(ctx, &d, bufferGoal{}); err != nil {

@@ -199,7 +199,7 @@ func (s *shift) restoreScratch(ctx context.Context, c *cover) error {
 	if err := s.openQueue(); err != nil {
 		return err
 	}
-	d := demand{queue: s.queue, nested: true, cover: c}
+	d := demand{queue: s.queue, nested: true, shift: s, cover: c}
 	d.aim(a.heap(DeviceLocal, private), 0, unit)
 	_, err := a.obtain(ctx, &d, scratchGoal{})
 	return err

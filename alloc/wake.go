@@ -95,7 +95,7 @@ func (s *shift) resumeAll(ctx context.Context, c *cover, undo map[*nap]part) err
 				return err
 			}
 			c.takePart(n.block, p)
-			d := demand{heap: h, queue: s.queue, nested: true, cover: c}
+			d := demand{heap: h, queue: s.queue, nested: true, shift: s, cover: c}
 			d.need = space.Need[owner]{Size: p.size, Align: unit, Resume: n.block, Own: isScratchWork}
 			if _, err := a.obtain(ctx, &d, wakeGoal{n}); err != nil {
 				return err

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -90,5 +91,54 @@ func TestCallbacksOfTwoRequestsPutOnePoolToSleep(t *testing.T) {
 		first, second := rig.Start(take), rig.Start(take)
 		proceed()
 		assert.NoError(t, errors.Join(first.Err(), second.Err()))
+	})
+}
+
+// The callback guards its cache with a lock, and puts a pool to sleep under it.
+func TestCallbackWithALockSleepsAPoolThatIsWaking(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		model := r.Pool(alloc.PoolOptions{})
+		r.Request(alloc.Request{Queue: r.Q1, Size: 64 * mib, Pool: model})
+		r.OK(model.Sleep(r.Patient(), alloc.DropContents))
+		r.Buffer(r.Q1, 128*mib)
+		lock := make(chan struct{}, 1) // a sync.Mutex, but one that the bubble can see
+		r.OnPressure(func(ctx context.Context, _ *alloc.OutOfMemoryError) bool {
+			lock <- struct{}{}
+			defer func() { <-lock }()
+			time.Sleep(time.Millisecond) // choosing a victim
+			assert.ErrorIs(t, model.Sleep(ctx, alloc.DropContents), alloc.ErrInvalid)
+			return false
+		})
+		taking := rig.Start(func() error { return rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q2, Size: 32 * mib})) })
+		waking := rig.Start(func() error { return model.Wake(r.Patient()) })
+		assert.ErrorIs(t, taking.Err(), alloc.ErrOutOfMemory)
+		assert.ErrorIs(t, waking.Err(), alloc.ErrOutOfMemory)
+	})
+}
+
+// Two allocators share a GPU, and each one's callback puts the other to sleep. No lock is involved.
+func TestCallbacksOfTwoWakesSleepEachOthersAllocator(t *testing.T) {
+	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		both := []*rig.Rig{r, r.Over(r.Sim, alloc.Options{})}
+		for _, x := range both {
+			x.Buffer(x.Q1, 512*mib)
+			x.OK(x.Sleep(x.Patient(), alloc.DropContents))
+		}
+		for _, x := range both {
+			x.Request(alloc.Request{Queue: x.Q1, Size: 384 * mib})
+		}
+		var slept [2]error
+		var wakes []*rig.Call
+		for i, x := range both {
+			x.OnPressure(func(ctx context.Context, _ *alloc.OutOfMemoryError) bool {
+				time.Sleep(time.Millisecond)
+				slept[i] = both[1-i].Sleep(ctx, alloc.DropContents)
+				return slept[i] == nil
+			})
+			wakes = append(wakes, rig.Start(func() error { return x.Wake(x.Patient()) }))
+		}
+		woke := errors.Join(wakes[0].Err(), wakes[1].Err())
+		assert.NotErrorIs(t, woke, context.DeadlineExceeded)
+		assert.ErrorIs(t, errors.Join(slept[:]...), alloc.ErrInvalid)
 	})
 }
