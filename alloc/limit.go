@@ -68,8 +68,7 @@ func (a *Allocator) moveLimit(ctx context.Context, c *account, limit int64, acti
 	// goes first, if it is enough. The program may free more meanwhile.
 	shortfall := func() int64 { return c.Shortfall(limit, 0, 0) }
 	for try := 0; try < maxTries && shortfall() > 0; try++ {
-		// What is on its way back to the driver is on no idle list, so that goes first of all.
-		err := cmp.Or(a.pollPending(), a.releaseExcess(ctx, c, func() int64 { return 0 }, true))
+		err := cmp.Or(a.pollPending(), a.finishReleases(ctx, c))
 		if c.Shortfall(limit, a.releasableBytes(c), c.parkedForNow()) <= 0 {
 			err = cmp.Or(err, a.trimBy(ctx, c, shortfall, false))
 		}
@@ -105,6 +104,14 @@ func (a *Allocator) moveLimit(ctx context.Context, c *account, limit int64, acti
 	a.announceAll()
 	defer a.shed()
 	return cmp.Or(late, a.trimBy(ctx, c, excess, false))
+}
+
+// finishReleases sees to the memory that is on its way back to the driver, and so on no idle list.
+func (a *Allocator) finishReleases(ctx context.Context, c *account) error {
+	if capturing, err := a.anyCapture(); capturing || err != nil {
+		return err
+	}
+	return a.releaseExcess(ctx, c, func() int64 { return 0 }, true)
 }
 
 // releasableBytes returns how much of c is idle once the submitted work has finished.
