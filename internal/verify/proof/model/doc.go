@@ -20,7 +20,9 @@
 //   - a request with room is refused, or waits for another queue;
 //   - a request for more than the limits leave waits for a stalled queue;
 //   - a request that can never fit calls the pressure callback;
+//   - a refusal names another limit than the one that live bytes would pass;
 //   - a batch keeps memory that was freed before it began;
+//   - a queue keeps the memory of a buffer on which all its calls were refused;
 //   - a transfer is refused the little staging memory that it needs;
 //   - a wake takes memory although all that slept has been freed or closed;
 //   - a wake is refused the room that its sleep has left;
@@ -28,7 +30,8 @@
 //   - a signal comes later than a Synchronize of its queue;
 //   - a waiter is overtaken, misses room, or outlives its context, pool or queue;
 //   - a guarantee is not kept;
-//   - an empty allocator cannot use all its memory, or keeps native objects.
+//   - an empty allocator cannot use all its memory, even after a failed sleep, or keeps
+//     native objects.
 //
 // Some programs have a second bound: another limit, a small or unified device, or a
 // cap on the driver's objects. A refusal is then judged only against the room that
