@@ -50,17 +50,36 @@ func (o *Outlook[O]) report(t progress.Ticket) bool {
 func (o *Outlook[O]) busyBlocks(h *Heap[O], waiting iter.Seq[*Block[O]]) iter.Seq[*Block[O]] {
 	return func(yield func(*Block[O]) bool) {
 		for _, t := range h.takers {
-			if t == o.Need.Taker {
+			if t == o.Need.Taker && h.PageSize == 0 {
 				continue
 			}
 			for b := range t.listIn(h).From(0) {
-				if !yield(b) {
+				if (t != o.Need.Taker || o.onBusyPage(b)) && !yield(b) {
+					return
+				}
+			}
+		}
+		if h.PageSize != 0 {
+			for b := range h.common.From(0) {
+				if o.onBusyPage(b) && !yield(b) {
 					return
 				}
 			}
 		}
 		waiting(yield)
 	}
+}
+
+// onBusyPage reports whether the free block b begins or ends on a page that has moved
+// with work which the taker does not allow.
+func (o *Outlook[O]) onBusyPage(b *Block[O]) bool {
+	s := b.Data.Segment
+	for _, i := range [...]int{s.pageAt(b.Offset), s.pageAt(b.End() - 1)} {
+		if i < len(s.pages) && s.pages[i].blocks > 0 && s.pages[i].backing != nil && !o.allowed(s.Heap, s.pages[i].backing.inherited) {
+			return true
+		}
+	}
+	return false
 }
 
 // Run looks for adjacent freed blocks of h that would hold the request with no

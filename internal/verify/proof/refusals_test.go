@@ -258,3 +258,12 @@ func TestLivenessRequestBesideAFragmentedGuaranteeWaitsForPagesToMove(t *testing
 		r.Drop(others[1], others[3], others[5])
 	})
 }
+
+func TestLivenessFullDeviceWaitsForTheWorkThatAMovedPageCarries(t *testing.T) {
+	rig.InBubble(t, rig.Setup{Sim: alloctest.SimOptions{Memory: 64 * mib}}, func(t *testing.T, r *rig.Rig) {
+		all := r.TakeAll(r.Q2, 2*mib)
+		r.Drop(all[1], all[3])
+		r.Take(r.Q2, 3*mib) // both pages move, and half of one stays free
+		require.NoError(t, rig.ErrOf(r.Alloc(r.Q1, mib)))
+	})
+}

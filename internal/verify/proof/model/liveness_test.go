@@ -10,10 +10,11 @@ import (
 )
 
 var (
-	roomyRequests  = expected("requests with room, checked not to wait")
-	futileRequests = expected("requests beyond the limit, checked not to wait")
-	totalRefusals  = expected("refusals by the total limit")
-	keptGuarantees = expected("requests checked against their guarantee")
+	roomyRequests    = expected("requests with room, checked not to wait")
+	futileRequests   = expected("requests beyond the limit, checked not to wait")
+	totalRefusals    = expected("refusals by the total limit")
+	keptGuarantees   = expected("requests checked against their guarantee")
+	repeatedRequests = expected("refused requests repeated once all work had finished")
 )
 
 // An observation is the state just before a request.
@@ -166,6 +167,25 @@ func (m *machine) checkRefusal(before observation, err error, r alloc.Request, p
 	}
 	if !p.lacks(r.Size) && m.surelyFits(r) {
 		m.failf("asked for %+v, for which there is room, and got %w\n%+v", r, err, m.a.Snapshot().Segments)
+	}
+}
+
+// checkRefusalLasts lets all work finish and asks again. Had that been enough, r should have waited for it.
+func (m *machine) checkRefusalLasts(before observation, refusal error, q *queue, r alloc.Request, p *pool) {
+	if !errors.Is(refusal, alloc.ErrOutOfMemory) || r.Kind != alloc.DeviceLocal || !before.alone || before.futile || before.cached > 0 ||
+		m.noteFaults() || m.keepsFrees() || m.inspects() {
+		return
+	}
+	m.mendDrivers()
+	// A refusal releases idle memory, which alone may lead to a place that needs a page less.
+	if buf, err := m.a.AllocWith(m.ctx, r); !m.refused(err) {
+		m.writeAndFree(m.receive(buf, q, p, r.Align))
+		return
+	}
+	m.finishAll()
+	m.seen[repeatedRequests]++
+	if _, err := m.a.AllocWith(m.ctx, r); !m.refused(err) {
+		m.failf("%+v is served once all work has finished, but got %w", r, refusal)
 	}
 }
 

@@ -130,6 +130,7 @@ func (m *machine) allocFor(q *queue, r alloc.Request, p *pool) *buffer {
 	if m.refused(err) {
 		m.checkRefusal(before, err, r, p)
 		m.checkParked(before, err)
+		m.checkRefusalLasts(before, err, q, r, p)
 		return nil
 	}
 	if buf.Size() != r.Size || buf.Kind() != r.Kind {
