@@ -88,7 +88,9 @@ func (t *attempt) helpfulWork() (earliest progress.Tickets) {
 			slots[work.Track], earliest = len(earliest), append(earliest, work)
 		}
 	})
-	if o.Need = &t.need; len(earliest) == 0 || !parked && !t.mayBeServed(o) {
+	// The end of parked work satisfies the ledger, but a capture lets no memory go to make room for a whole buffer.
+	ledgerOnly := parked && (!t.heap.account.pinned || t.heap.role != wholeChunks || t.room() >= t.need.Padded())
+	if o.Need = &t.need; len(earliest) == 0 || !ledgerOnly && !t.mayBeServed(o) {
 		return nil
 	}
 	return earliest

@@ -212,6 +212,24 @@ func TestLivenessWholeBufferWaitsForNoPagesDuringACapture(t *testing.T) {
 	})
 }
 
+func TestLivenessWholeBufferWaitsForNoParkedPagesDuringACapture(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		peer, old := r.Peer(), r.Buffer(r.Q2, 32*mib)
+		r.Guarantee(16 * mib)
+		release := peer.Stall(peer.Q1)
+		r.OK(errors.Join(peer.Q1.Fill(old, 1), r.Free(old)))
+		g, err := r.Queue().BeginCapture()
+		r.OK(err)
+		call := rig.Begin(func() (alloc.Buffer, error) {
+			return r.AllocWith(t.Context(), alloc.Request{Queue: r.Q1, Size: 40 * mib, Whole: true})
+		})
+		assert.False(t, call.Blocked(), "it waits for pages that it can neither map nor release")
+		release()
+		require.ErrorIs(t, call.Err(), alloc.ErrOutOfMemory)
+		r.OK(errors.Join(g.End(), g.Close()))
+	})
+}
+
 func TestReserveMayEqualAnyLimit(t *testing.T) {
 	rig.Modes(t, func(t *testing.T, paged bool) {
 		const bytes = gib * 9 / 10

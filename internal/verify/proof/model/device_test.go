@@ -133,6 +133,15 @@ func (d *device) FreeChunk(c alloc.Chunk) error {
 	return err
 }
 
+func (d *device) largestChunk() (bytes int64) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, size := range d.chunks {
+		bytes = max(bytes, size)
+	}
+	return bytes
+}
+
 // backingOf returns the page or the chunk in which e begins. It is empty if that chunk has gone.
 func (d *device) backingOf(e extent) extent {
 	if e.from >= pageSpace {

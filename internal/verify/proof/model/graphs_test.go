@@ -185,6 +185,8 @@ func (m *machine) capture() bool {
 		m.captureOlder(g, b)
 	case m.oneIn(3):
 		m.fork(g)
+	case m.oneIn(6):
+		m.askTooMuch()
 	default:
 		for range 1 + m.IntN(4) {
 			m.captureScratch(g)

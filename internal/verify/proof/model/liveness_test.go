@@ -86,7 +86,16 @@ func (m *machine) left(kind alloc.Kind) int64 {
 // futile reports whether r has to fail unless something is freed. Beside a NoGrow
 // reserve, other kinds may still use what they hold over a lowered limit.
 func (m *machine) futile(r alloc.Request) bool {
-	return r.Size > m.left(r.Kind) && (!m.Options.NoGrow || m.mayHold <= m.Capacity)
+	return r.Size > m.mostFor(r) && (!m.Options.NoGrow || m.mayHold <= m.Capacity)
+}
+
+// mostFor returns the most that r can get. A capture lets nothing be released, so a whole
+// buffer then has to find a chunk, or room beside all that is held.
+func (m *machine) mostFor(r alloc.Request) int64 {
+	if r.Whole && r.Kind == alloc.DeviceLocal && slices.ContainsFunc(m.graphs, (*graph).capturing) && m.movableLimit() != 0 {
+		return min(m.left(r.Kind), max(m.Capacity-m.dev.Stats().Held, m.dev.largestChunk()))
+	}
+	return m.left(r.Kind)
 }
 
 // askTooMuch stalls every queue, and asks for more than the end of all their work could give.
@@ -103,7 +112,10 @@ func (m *machine) askTooMuch() bool {
 	if m.oneIn(2) && (p == nil || !p.Guaranteed) {
 		r = alloc.Request{Queue: r.Queue, Pool: r.Pool, Kind: alloc.HostVisible}
 	}
-	if r.Size = max(m.left(r.Kind), 0) + 1<<m.IntN(16); m.oneIn(4) {
+	if slices.ContainsFunc(m.graphs, (*graph).capturing) && m.oneIn(2) {
+		r = alloc.Request{Queue: r.Queue, Pool: r.Pool, Whole: true}
+	}
+	if r.Size = max(m.mostFor(r), 0) + 1<<m.IntN(16); m.oneIn(4) {
 		r.Size += m.account(r.Kind).live
 	}
 	if futile := m.futile(r); m.allocFor(q, r, p) != nil && futile {

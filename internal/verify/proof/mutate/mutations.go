@@ -123,7 +123,7 @@ var mutations = []mutation{
 	{"a waiter for one kind's limit holds up the other", model, "alloc/gate.go", "finishedBytes()) <= t.a.total.Capacity", "finishedBytes()) <= 0"},
 	{"a waiter keeps its batch's frees", model, "alloc/remedy.go", "{earlierRequests, (*attempt).flushBatch},", "{noFreeBlock, (*attempt).flushBatch},"},
 	{"a growable waiter keeps its batch's frees", model, "alloc/batch.go", "!d.guarantee && d.grownFrom == 0", "d.heap.role != private"},
-	{"a chunk waits for pages during a capture", named + "WholeBufferWaitsForNoPages", "alloc/shortage.go", "o.Stays = anyBacking", ""},
+	{"a chunk waits for pages during a capture", model, "alloc/shortage.go", "o.Stays = anyBacking", ""},
 	{"a request gives up on pages that could move", named + "FragmentedGuarantee", "alloc/shortage.go", "return true // moving pages needs no room", ""},
 	{"an aligned request gives up on running work", model, "alloc/shortage.go", "least = t.need.Size - 2*t.heap.PageSize", "least -= 2 * t.heap.PageSize"},
 	{"a trim waits for another kind", model, "alloc/trim.go", "a.workOnFreesOf(c),", "a.workOnFreesOf(&a.total),"},
