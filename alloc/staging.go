@@ -259,7 +259,7 @@ func (t *attempt) awaitsStaging() bool {
 	}
 	var staged int64
 	for listener := range q.at(q.taker.Named()).Listeners() {
-		if x, ok := listener.(*extra); ok && !isLive(x.block) && !x.parked && t.a.heapOf(x.block).kind == HostVisible {
+		if x, ok := listener.(*extra); ok && !isLive(x.block) && !x.parked && t.a.heapOf(x.block).stages() {
 			if staged += x.block.Size; staged >= maxStagedOnQueue {
 				t.busy = q.taker.Unfinished()
 				return true

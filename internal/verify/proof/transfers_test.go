@@ -6,6 +6,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -144,4 +145,33 @@ func TestRefusedCopyDeclaresNoUse(t *testing.T) {
 		r.Drop(dst)
 		require.NoError(t, rig.ErrOf(r.Alloc(r.Q1, 32*mib)), "Q2 has never had work on dst")
 	})
+}
+
+func TestLivenessUploadWaitsForNoFreesButStaging(t *testing.T) {
+	frees := map[string]func(r *rig.Rig) alloc.Buffer{
+		"GPUFirst": func(r *rig.Rig) alloc.Buffer {
+			b := r.Request(alloc.Request{Queue: r.Q1, Size: 64 * mib, Kind: alloc.HostVisible, GPUFirst: true})
+			r.OK(r.Use(r.Q2, b))
+			return b
+		},
+		"import": func(r *rig.Rig) alloc.Buffer {
+			b, err := r.Import(r.Q1, make([]byte, 64*mib))
+			r.OK(err)
+			return b
+		},
+	}
+	for name, get := range frees {
+		t.Run(name, func(t *testing.T) {
+			rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+				dst, b := r.Buffer(r.Q1, 256), get(r)
+				r.Stall(r.Q1)
+				r.Stall(r.Q2)
+				r.Kernel(r.Q1, b, alloctest.Read, 0)
+				r.Drop(b)
+				start := time.Now()
+				r.OK(r.Q1.Upload(r.Patient(), dst, make([]byte, 256)))
+				assert.Zero(t, time.Since(start), "the first upload of all has waited for the GPU")
+			})
+		})
+	}
 }
