@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"time"
 )
 
 var errDropped = fmt.Errorf("%w, with work still held back", errQueueClosed)
@@ -22,14 +23,18 @@ type task struct {
 	passive bool
 
 	// The rest applies only if the task is held back, and is optional.
-	skip func(error)   // called in place of run, or after run has failed
-	done chan struct{} // closed as it leaves the backlog
+	skip  func(error)   // called in place of run, or after run has failed
+	done  chan struct{} // closed as it leaves the backlog
+	waits func() bool   // reports whether it has yet to wait for a point, for room or for another backlog
+	frees bool          // it is an ordered free
 	// prior is the work of earlier owners. The task declares a use of their memory,
 	// which lasts, so the queue is ordered after them even if it is skipped.
-	prior     []ticket
-	launching bool // the program's function is running
-	hold      hold
-	next      *task
+	prior        []ticket
+	launching    bool // the program's function is running
+	hold         hold
+	next         *task
+	arrival      uint64    // counted as for placeInLine
+	awaitedSince time.Time // when a request first waited for it as the first
 }
 
 // A backlog is the work that a queue holds back on the host, behind a wait that
@@ -169,7 +174,7 @@ func (q *Queue) accepts(involvesHost bool) error {
 
 func (q *Queue) push(t *task) {
 	l := &q.backlog
-	if !t.passive {
+	if t.arrival = q.a.arrivals; !t.passive {
 		t.hold.begin(q)
 	}
 	if !l.empty() {

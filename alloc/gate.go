@@ -251,7 +251,7 @@ func (t *attempt) sleep(work progress.Tickets, on wakeOn) error {
 	if t.pool != nil {
 		watched = append(watched, &t.pool.sleepers)
 	}
-	if on.room && t.headsLines() && t.withinBudget() {
+	if on.room && t.headsLines() && (!t.wait || t.withinBudget()) {
 		watched = append(watched, &c.sleepers)
 		// The round may have begun before this request was first, or within budget.
 		if t.outdated() || !t.polled && t.obstacle() == noFreeBlock {

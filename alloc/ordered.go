@@ -46,7 +46,8 @@ func (a *Allocator) AllocOrdered(r Request, o Order) (Buffer, error) {
 	a.debug.prepare(d)
 	p, wait := &promise{queue: d.queue, size: r.Size}, slices.Clone(o.Wait)
 	d.promise, d.nested = p, true
-	commit := &task{passive: !slices.ContainsFunc(wait, Point.awaited)}
+	commit := &task{passive: !anyAwaited(wait)}
+	commit.waits = func() bool { return anyAwaited(wait) || d.wait && p.queue.awaitsRoom() }
 	commit.run = func(ctx context.Context) error {
 		if err := a.awaitPoints(ctx, wait); err != nil || r.Size == 0 {
 			return err
@@ -118,7 +119,7 @@ func (a *Allocator) FreeOrdered(q *Queue, buf Buffer, o Order) error {
 		return err
 	}
 	wait := slices.Clone(o.Wait)
-	t := new(task)
+	t := &task{frees: true, waits: func() bool { return anyAwaited(wait) }}
 	t.run = func(ctx context.Context) error {
 		if err := a.awaitPoints(ctx, wait); err != nil {
 			return err
@@ -163,7 +164,7 @@ func (q *Queue) freeOutOfTurn(buf Buffer, wait []Point) {
 		a.addUser(b, q)
 		a.free(b)
 	}
-	if q.refs++; !slices.ContainsFunc(wait, Point.awaited) {
+	if q.refs++; !anyAwaited(wait) {
 		free()
 		return
 	}

@@ -11,7 +11,7 @@ import (
 )
 
 // maxIdleRetries is how often callbacks may ask for a retry without having
-// brought live bytes to a new low.
+// brought the bytes in use to a new low.
 const maxIdleRetries = 3
 
 type pressureFunc func(context.Context, *OutOfMemoryError) (retry bool)
@@ -33,9 +33,8 @@ type relief struct {
 	postponed bool // it was too soon to ask again
 	retried   bool
 	declined  bool // none has asked for a retry, so only the frees of others get it a last look
-	// lowest has the least live bytes since the first retry, of its account, the total and its
-	// pool. The callbacks may make room by freeing another kind, or by moving buffers to one.
-	lowest      [3]int64
+	// lowest has the least that each measure of makesProgress has been since the first retry.
+	lowest      [5]int64
 	idleRetries int
 }
 
@@ -114,14 +113,16 @@ func isRelieving(goroutine string) bool {
 	return ok
 }
 
-// makesProgress counts a call of the callbacks, and reports whether it is worth making.
+// makesProgress counts a call of the callbacks, and reports whether it is worth making. They may
+// make room by freeing another kind, by moving buffers to one, or by closing a graph or a guarantee.
 func (t *attempt) makesProgress() bool {
-	r, live := &t.relief, [...]int64{t.heap.account.Live, t.a.total.Live, 0}
+	r, own, total := &t.relief, t.heap.account, &t.a.total
+	taken := [...]int64{0, own.Live, own.Claimed(), total.Live, total.Claimed()}
 	if t.budgeted() {
-		live[2] = t.pool.counts.Live
+		taken[0] = t.pool.counts.Live
 	}
 	r.idleRetries++
-	for i, bytes := range live {
+	for i, bytes := range taken {
 		if !r.retried || bytes < r.lowest[i] {
 			r.lowest[i], r.idleRetries = bytes, 0
 		}

@@ -33,6 +33,7 @@ var remedies = [...]struct {
 	{noFreeBlock, (*attempt).orderBehindOthers},
 	{earlierRequests, (*attempt).flushBatch},
 	{parkedFrees, (*attempt).awaitWork},
+	{liveBuffers, (*attempt).awaitWorkers},
 	{liveBuffers, (*attempt).stageLess},
 	{liveBuffers, (*attempt).askProgram},
 	{earlierRequests, (*attempt).awaitRoom},

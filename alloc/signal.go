@@ -20,7 +20,11 @@ func (q *Queue) WaitFor(points ...Point) error {
 	}
 	defer q.leave()
 	points = slices.DeleteFunc(slices.Clone(points), func(p Point) bool { return !p.unreached() })
-	return q.do(&task{blocks: len(points) > 0, run: func(ctx context.Context) error { return q.a.awaitPoints(ctx, points) }})
+	return q.do(&task{
+		blocks: len(points) > 0,
+		waits:  func() bool { return anyAwaited(points) },
+		run:    func(ctx context.Context) error { return q.a.awaitPoints(ctx, points) },
+	})
 }
 
 // awaitPoints waits until all the points are reached, or one has failed.

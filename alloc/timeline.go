@@ -175,6 +175,8 @@ func (p Point) awaited() bool {
 	return value < p.Value && err == nil
 }
 
+func anyAwaited(points []Point) bool { return slices.ContainsFunc(points, Point.awaited) }
+
 func checkPoints(points []Point) error {
 	if slices.ContainsFunc(points, func(p Point) bool { return !p.Timeline.valid() }) {
 		return errNoTimeline

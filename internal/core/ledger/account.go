@@ -95,7 +95,7 @@ func (c *Account) Shortfall(limit, idle, unparked int64) int64 {
 	if !c.Endangers(limit) {
 		return 0
 	}
-	return max(c.Live+c.Parked-unparked+c.setAside, c.Reserved-idle+c.exact-c.returning) - c.capacityUnder(limit)
+	return max(c.Claimed()-unparked, c.Reserved-idle+c.exact-c.returning) - c.capacityUnder(limit)
 }
 
 // Overdraft returns by how much the reserved bytes pass the limit, if that is positive.
@@ -215,6 +215,9 @@ func (c *Account) OwnRoom(p *Pool, wholePages bool) int64 {
 	}
 	return unreserved - (c.setAside - p.setAside)
 }
+
+// Claimed returns the bytes that are live, parked or set aside.
+func (c *Account) Claimed() int64 { return c.Live + c.Parked + c.setAside }
 
 // Unclaimed returns the part of the capacity that is neither reserved nor set aside.
 func (c *Account) Unclaimed() int64 {

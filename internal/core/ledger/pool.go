@@ -20,7 +20,7 @@ type Pool struct {
 // CanGuarantee reports whether live and parked bytes leave room to set budget
 // aside. Idle memory may have to go first, until [Account.Room] covers it.
 func (c *Account) CanGuarantee(budget int64) bool {
-	return budget <= c.Capacity-c.Live-c.Parked-c.setAside && (c.total == nil || c.frozen || c.total.CanGuarantee(budget))
+	return budget <= c.Capacity-c.Claimed() && (c.total == nil || c.frozen || c.total.CanGuarantee(budget))
 }
 
 // Guarantee sets the budget of the empty pool p aside, until p is closed.

@@ -154,3 +154,38 @@ func TestLivenessEveryKindOfWaiterFlushesItsBatch(t *testing.T) {
 		})
 	}
 }
+
+func TestCallbackIsAskedAgainWhileItClosesGraphsOrGuarantees(t *testing.T) {
+	caches := map[string]func(r *rig.Rig) func() error{
+		"graphs": func(r *rig.Rig) func() error {
+			g, err := r.Q1.BeginCapture()
+			r.OK(err)
+			r.Drop(r.Take(r.Q1, 32*mib))
+			r.OK(g.End())
+			return g.Close
+		},
+		"guarantees": func(r *rig.Rig) func() error { return r.Guarantee(32 * mib).Close },
+	}
+	for name, entry := range caches {
+		for mode, wait := range map[string]bool{"wait": true, "nowait": false} {
+			t.Run(name+"/"+mode, func(t *testing.T) {
+				rig.EachSim(t, rig.Limited(256*mib), func(t *testing.T, r *rig.Rig) {
+					var cache []func() error
+					for range 8 {
+						cache = append(cache, entry(r))
+					}
+					r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+						if len(cache) == 0 {
+							return false
+						}
+						assert.NoError(t, cache[0]())
+						cache = cache[1:]
+						return true
+					})
+					_, err := r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q2, Size: 128 * mib, Wait: wait})
+					assert.NoError(t, err, "%d entries are left to evict", len(cache))
+				})
+			})
+		}
+	}
+}
