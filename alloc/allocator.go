@@ -57,6 +57,7 @@ type Allocator struct {
 	shedding bool // see shed
 
 	arrivals      uint64 // numbers the attempts
+	orderedFrees  int    // in the backlogs
 	spareAttempts []*attempt
 	spareExtras   []*extra
 

@@ -95,6 +95,7 @@ type efforts struct {
 	wakeUps  int
 	chained  int  // how often its queue was put behind others
 	flushed  bool // it has had its queue's batch committed
+	catchUp  catchUp
 }
 
 // A round is one pass through the remedies.

@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 )
 
 var errDropped = fmt.Errorf("%w, with work still held back", errQueueClosed)
@@ -25,16 +24,17 @@ type task struct {
 	// The rest applies only if the task is held back, and is optional.
 	skip  func(error)   // called in place of run, or after run has failed
 	done  chan struct{} // closed as it leaves the backlog
-	waits func() bool   // reports whether it has yet to wait for a point, for room or for another backlog
+	waits func() bool   // reports whether it has yet to wait for a point, or for another backlog
 	frees bool          // it is an ordered free
 	// prior is the work of earlier owners. The task declares a use of their memory,
 	// which lasts, so the queue is ordered after them even if it is skipped.
-	prior        []ticket
-	launching    bool // the program's function is running
-	hold         hold
-	next         *task
-	arrival      uint64    // counted as for placeInLine
-	awaitedSince time.Time // when a request first waited for it as the first
+	prior     []ticket
+	launching bool // the program's function is running
+	hold      hold
+	next      *task
+	arrival   uint64 // counted as for placeInLine
+	slow      bool   // a request has given up waiting for it
+	starved   bool   // it is an allocation that waits for room
 }
 
 // A backlog is the work that a queue holds back on the host, behind a wait that
@@ -46,10 +46,11 @@ type backlog struct {
 	owed    []ticket // the prior work of those tasks
 	resumed uint64   // counts the failures that have ended
 
-	worker  string // its goroutine, once it has run a function of the program's
-	closing bool   // Close is waiting for the worker
-	cancel  context.CancelCauseFunc
-	stopped chan struct{}
+	watchers line   // the requests that wait for the worker
+	worker   string // its goroutine, once it has run a function of the program's
+	closing  bool   // Close is waiting for the worker
+	cancel   context.CancelCauseFunc
+	stopped  chan struct{}
 }
 
 func (l *backlog) empty() bool { return l.first == nil }
@@ -174,7 +175,10 @@ func (q *Queue) accepts(involvesHost bool) error {
 
 func (q *Queue) push(t *task) {
 	l := &q.backlog
-	if t.arrival = q.a.arrivals; !t.passive {
+	if t.arrival = q.a.arrivals; t.frees {
+		q.a.orderedFrees++
+	}
+	if !t.passive {
 		t.hold.begin(q)
 	}
 	if !l.empty() {
@@ -214,7 +218,10 @@ func (q *Queue) work(ctx context.Context) {
 		if t.hold.end(); t.done != nil {
 			close(t.done)
 		}
-		l.first, t.next = t.next, nil
+		if l.first, t.next = t.next, nil; t.frees {
+			a.orderedFrees--
+		}
+		q.wakeWatchers()
 	}
 	l.last = nil
 	l.cancel(nil)

@@ -82,7 +82,7 @@ func (q *Queue) Wait(e *Event) error {
 	}
 	return q.do(&task{
 		blocks: !e.recorded(),
-		waits:  func() bool { return !e.recorded() && q.stuckBehind(e.queue) },
+		waits:  func() bool { return !e.recorded() },
 		run: func(ctx context.Context) error {
 			if err := e.awaitRecord(ctx, q.a); err != nil {
 				return err

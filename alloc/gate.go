@@ -216,6 +216,7 @@ func (t *attempt) awaitRoom() (bool, error) {
 	}
 	unannounced := t.fault != nil || len(t.unusable) > 0 || t.relief.postponed || t.missesNews() || errors.Is(t.cause, errOverDevice)
 	t.fault, t.efforts, t.relief = nil, efforts{}, relief{asked: t.relief.asked}
+	defer t.starve()()
 	// Nor is it told of frees that only a flush of its batch can pass on to others.
 	return true, t.sleep(nil, wakeOn{room: true, timer: unannounced && t.isFirst() || behindOtherKind || t.mayFlush()})
 }
@@ -235,8 +236,9 @@ func (a *Allocator) errand(ctx context.Context) *attempt {
 
 // wakeOn says what else ends a sleep.
 type wakeOn struct {
-	room  bool // an announcement
-	timer bool // recheckInterval
+	room   bool   // an announcement
+	timer  bool   // recheckInterval
+	worker *Queue // if not nil, when its worker has caught up
 }
 
 // sleep is the one place where a request waits. It ends, and starts a new round,
@@ -251,7 +253,10 @@ func (t *attempt) sleep(work progress.Tickets, on wakeOn) error {
 	if t.pool != nil {
 		watched = append(watched, &t.pool.sleepers)
 	}
-	if on.room && t.headsLines() && (!t.wait || t.withinBudget()) {
+	if on.worker != nil {
+		watched = append(watched, &on.worker.backlog.watchers)
+	}
+	if on.room && t.headsLines() && t.withinBudget() {
 		watched = append(watched, &c.sleepers)
 		// The round may have begun before this request was first, or within budget.
 		if t.outdated() || !t.polled && t.obstacle() == noFreeBlock {

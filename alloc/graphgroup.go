@@ -41,8 +41,7 @@ type launchOrder struct {
 	turn fairLock // held from a launch's wait for the last one until it is queued
 	last ticket
 	// held has, for each queue, the latest launch that it has held back. Some may have left its backlog.
-	held   map[*Queue]chan struct{}
-	latest *Queue // of the last of those, which follows all the others
+	held map[*Queue]chan struct{}
 }
 
 func newLaunchOrder() *launchOrder {
@@ -131,9 +130,7 @@ func (o *launchOrder) follow(q *Queue, t *task) {
 	}
 	earlier, run := slices.Collect(maps.Values(o.held)), t.run
 	t.blocks, t.done = true, make(chan struct{})
-	if other, done := o.latest, o.held[o.latest]; done != nil {
-		t.waits = func() bool { return !isClosed(done) && q.stuckBehind(other) }
-	}
+	t.waits = func() bool { return slices.ContainsFunc(earlier, isOpen) }
 	t.run = func(ctx context.Context) error {
 		for _, done := range earlier {
 			if err := q.a.receive(ctx, forever, done); err != nil {
@@ -142,7 +139,7 @@ func (o *launchOrder) follow(q *Queue, t *task) {
 		}
 		return run(ctx)
 	}
-	o.held[q], o.latest = t.done, q
+	o.held[q] = t.done
 }
 
 // inTurn calls launch, which queues g on q, after the previous launch of g or its group.

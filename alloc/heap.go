@@ -59,9 +59,6 @@ func (a *Allocator) heap(kind Kind, r role) *heap { return &a.heaps[int(kind)*in
 
 func (h *heap) hasImports() bool { return h.role == private && h.kind != DeviceLocal }
 
-// stages reports whether transfers take their pieces from h.
-func (h *heap) stages() bool { return h.kind == HostVisible && h.Layout == space.Shared && !h.gpuFirst }
-
 func (a *Allocator) openedHeap() *heap { return &a.heaps[ownHeaps] }
 
 // sharedHeap returns the heap for an ordinary block.

@@ -183,6 +183,8 @@ func isClosed(c <-chan struct{}) bool {
 	}
 }
 
+func isOpen(c chan struct{}) bool { return !isClosed(c) }
+
 func whyEnded(ctx, life context.Context) error {
 	if life.Err() != nil {
 		return context.Cause(life)

@@ -46,8 +46,7 @@ func (a *Allocator) AllocOrdered(r Request, o Order) (Buffer, error) {
 	a.debug.prepare(d)
 	p, wait := &promise{queue: d.queue, size: r.Size}, slices.Clone(o.Wait)
 	d.promise, d.nested = p, true
-	commit := &task{passive: !anyAwaited(wait)}
-	commit.waits = func() bool { return anyAwaited(wait) || d.wait && p.queue.awaitsRoom() }
+	commit := &task{passive: !anyAwaited(wait), waits: func() bool { return anyAwaited(wait) }}
 	commit.run = func(ctx context.Context) error {
 		if err := a.awaitPoints(ctx, wait); err != nil || r.Size == 0 {
 			return err

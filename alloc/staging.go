@@ -130,7 +130,7 @@ func (q *Queue) send(ctx context.Context, s *staging, dst Buffer, src []byte) er
 	}
 	q.a.copyOnHost(staged.hostBytes(), src[:staged.size], s.helpers, uncached.Copy)
 	err = q.transfer(transfer{dst: dst.view(0, staged.size), src: staged}, nil)
-	if q.backlog.empty() && q.capture == nil {
+	if q.a.extraOf(staged.block).staged = true; q.backlog.empty() && q.capture == nil {
 		// The copy is submitted, and the work behind a Hold does not touch the piece.
 		q.a.freeBehind(staged.block, q.taker.Now())
 	} else {
@@ -259,7 +259,7 @@ func (t *attempt) awaitsStaging() bool {
 	}
 	var staged int64
 	for listener := range q.at(q.taker.Named()).Listeners() {
-		if x, ok := listener.(*extra); ok && !isLive(x.block) && !x.parked && t.a.heapOf(x.block).stages() {
+		if x, ok := listener.(*extra); ok && x.staged && !x.parked {
 			if staged += x.block.Size; staged >= maxStagedOnQueue {
 				t.busy = q.taker.Unfinished()
 				return true

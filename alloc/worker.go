@@ -6,49 +6,65 @@ import (
 )
 
 // A task stays in the backlog for a moment after its points are reached, until the worker
-// gets to it. Nothing has to fail for memory that is only behind that.
+// gets to it. A request that is short of room lets the workers catch up, as they may free
+// memory or submit the work on freed memory.
 
-// awaitWorkers waits for the workers that are about to free memory, or to submit the
-// work on freed memory. A request with Wait is woken by that anyway.
+// A catchUp bounds that wait. The workers run functions of the program's, which may need the request to return.
+type catchUp struct {
+	arrival uint64 // it waits for the tasks before this; 0 until it first does
+	began   time.Time
+}
+
+// awaitWorkers sleeps until one worker has caught up, or room has appeared.
 func (t *attempt) awaitWorkers() (bool, error) {
-	if t.wait || t.optional || t.hopeless() || t.inCallback() || !slices.ContainsFunc(t.a.queues.all, t.expectsRoomFrom) {
+	a, c := t.a, &t.catchUp
+	mayHelp := a.orderedFrees > 0 || a.total.Parked > 0 && t.obstacle() <= parkedFrees
+	if !mayHelp || t.optional || t.hopeless() || t.inCallback() {
 		return false, nil
 	}
-	t.efforts = efforts{}
-	return true, t.sleep(nil, wakeOn{room: true, timer: true})
+	if c.arrival == 0 {
+		a.arrivals++
+		*c = catchUp{a.arrivals, time.Now()}
+	}
+	i := slices.IndexFunc(a.queues.all, func(q *Queue) bool {
+		return t.isAheadOf(q) && (t.promise == nil || t.queue != q) && !q.inLaunch()
+	})
+	if i < 0 || time.Since(c.began) >= patience {
+		return false, nil
+	}
+	q := a.queues.all[i]
+	first := q.backlog.first
+	t.efforts = efforts{catchUp: *c}
+	defer t.starve()()
+	err := t.sleep(nil, wakeOn{room: true, timer: true, worker: q})
+	if time.Since(c.began) >= patience && q.backlog.first == first {
+		first.slow = true
+	}
+	return true, err
 }
 
-// expectsRoomFrom reports whether the worker of q, with no help, reaches a task that is older
-// than the request and keeps memory from it.
-func (t *attempt) expectsRoomFrom(q *Queue) bool {
-	if q.backlog.empty() || t.promise != nil && t.queue == q || q.inLaunch() {
-		return false
-	}
-	for next := q.backlog.first; next != nil && next.arrival < t.place.arrival && !next.stuck(); next = next.next {
-		if next.frees || t.obstacle() <= parkedFrees && next.hold.track.Watched() {
-			return q.workerMoves()
+// isAheadOf reports whether the worker of q has yet to catch up with the request, and can.
+func (t *attempt) isAheadOf(q *Queue) bool {
+	first := q.backlog.first
+	return first != nil && first.arrival < t.catchUp.arrival && !first.slow && !first.starved && (first.waits == nil || !first.waits())
+}
+
+// wakeWatchers must follow any change to the first task.
+func (q *Queue) wakeWatchers() {
+	for _, t := range q.backlog.watchers {
+		if !t.isAheadOf(q) {
+			t.wakeUp()
 		}
 	}
-	return false
 }
 
-func (t *task) stuck() bool { return t.waits != nil && t.waits() }
-
-// stuckBehind reports whether a task of q that waits for one in the backlog of other is stuck too.
-// Such waits form no circle, as each is for an older task.
-func (q *Queue) stuckBehind(other *Queue) bool { return other.a != q.a || other.backlog.first.stuck() }
-
-// workerMoves reports whether the first task is worth waiting for. One that takes long may be
-// a function of the program's that needs the request to return.
-func (q *Queue) workerMoves() bool {
-	first := q.backlog.first
-	if first.awaitedSince.IsZero() {
-		first.awaitedSince = time.Now()
+// starve has nobody wait for the worker of an ordered allocation, until end.
+func (t *attempt) starve() (end func()) {
+	if t.promise == nil {
+		return func() {}
 	}
-	return time.Since(first.awaitedSince) < patience
-}
-
-// awaitsRoom reports whether an ordered allocation of q is asleep with Wait set.
-func (q *Queue) awaitsRoom() bool {
-	return slices.ContainsFunc(q.sleepers, func(t *attempt) bool { return t.wait && t.promise != nil })
+	own := t.queue.backlog.first
+	own.starved = true
+	t.queue.wakeWatchers()
+	return func() { own.starved = false }
 }

@@ -154,6 +154,9 @@ func TestLivenessUploadWaitsForNoFreesButStaging(t *testing.T) {
 			r.OK(r.Use(r.Q2, b))
 			return b
 		},
+		"pinned": func(r *rig.Rig) alloc.Buffer {
+			return r.Request(alloc.Request{Queue: r.Q1, Size: 64 * mib, Kind: alloc.HostVisible})
+		},
 		"import": func(r *rig.Rig) alloc.Buffer {
 			b, err := r.Import(r.Q1, make([]byte, 64*mib))
 			r.OK(err)
