@@ -57,7 +57,6 @@ type Allocator struct {
 	shedding bool // see shed
 
 	arrivals      uint64 // numbers the attempts
-	orderedFrees  int    // in the backlogs
 	spareAttempts []*attempt
 	spareExtras   []*extra
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"time"
 
 	"github.com/gpumem/gpumem/internal/core/ledger"
 	"github.com/gpumem/gpumem/internal/core/progress"
@@ -83,8 +84,9 @@ type attempt struct {
 	fault error
 	// horizon has the work that was submitted when the request last looked. It bounds
 	// the waits while other goroutines go on freeing.
-	horizon       progress.Tickets
-	awaitedChunks bool // it has waited once to replace an empty chunk
+	horizon          progress.Tickets
+	awaitedChunks    bool // it has waited once to replace an empty chunk
+	waitedForWorkers time.Duration
 }
 
 // efforts bound what a request does to get at freed memory. They start afresh when
@@ -93,9 +95,9 @@ type efforts struct {
 	unusable []*progress.Track // those that could not be waited for
 	renewals int               // of the horizon
 	wakeUps  int
-	chained  int  // how often its queue was put behind others
-	flushed  bool // it has had its queue's batch committed
-	catchUp  catchUp
+	chained  int    // how often its queue was put behind others
+	flushed  bool   // it has had its queue's batch committed
+	catchUp  uint64 // it waits for the held-back tasks before this arrival; 0 until it first looks
 }
 
 // A round is one pass through the remedies.

@@ -22,19 +22,22 @@ type task struct {
 	passive bool
 
 	// The rest applies only if the task is held back, and is optional.
-	skip  func(error)   // called in place of run, or after run has failed
-	done  chan struct{} // closed as it leaves the backlog
-	waits func() bool   // reports whether it has yet to wait for a point, or for another backlog
-	frees bool          // it is an ordered free
+	skip func(error)   // called in place of run, or after run has failed
+	done chan struct{} // closed as it leaves the backlog
 	// prior is the work of earlier owners. The task declares a use of their memory,
 	// which lasts, so the queue is ordered after them even if it is skipped.
 	prior     []ticket
 	launching bool // the program's function is running
 	hold      hold
 	next      *task
-	arrival   uint64 // counted as for placeInLine
-	slow      bool   // a request has given up waiting for it
-	starved   bool   // it is an allocation that waits for room
+
+	// These tell a request whether the task is worth waiting for; see worker.go.
+	points        []Point         // that it waits for
+	follows       []chan struct{} // the done of the tasks that it waits for
+	frees         Buffer
+	launchesGraph bool
+	arrival       uint64 // counted as for placeInLine
+	slow          bool   // a request has given up waiting for it
 }
 
 // A backlog is the work that a queue holds back on the host, behind a wait that
@@ -46,9 +49,10 @@ type backlog struct {
 	owed    []ticket // the prior work of those tasks
 	resumed uint64   // counts the failures that have ended
 
-	watchers line   // the requests that wait for the worker
-	worker   string // its goroutine, once it has run a function of the program's
-	closing  bool   // Close is waiting for the worker
+	watchers line     // the requests that wait for the worker
+	request  *attempt // the worker's own, while that sleeps
+	worker   string   // its goroutine, once it has run a function of the program's
+	closing  bool     // Close is waiting for the worker
 	cancel   context.CancelCauseFunc
 	stopped  chan struct{}
 }
@@ -175,10 +179,7 @@ func (q *Queue) accepts(involvesHost bool) error {
 
 func (q *Queue) push(t *task) {
 	l := &q.backlog
-	if t.arrival = q.a.arrivals; t.frees {
-		q.a.orderedFrees++
-	}
-	if !t.passive {
+	if t.arrival = q.a.arrivals; !t.passive {
 		t.hold.begin(q)
 	}
 	if !l.empty() {
@@ -188,6 +189,7 @@ func (q *Queue) push(t *task) {
 	ctx, cancel := context.WithCancelCause(q.a.ctx)
 	l.first, l.last, l.cancel, l.stopped = t, t, cancel, make(chan struct{})
 	q.refs++
+	q.a.queues.working = append(q.a.queues.working, q)
 	q.a.spawn(func() { q.work(ctx) })
 }
 
@@ -218,12 +220,11 @@ func (q *Queue) work(ctx context.Context) {
 		if t.hold.end(); t.done != nil {
 			close(t.done)
 		}
-		if l.first, t.next = t.next, nil; t.frees {
-			a.orderedFrees--
-		}
+		l.first, t.next = t.next, nil
 		q.wakeWatchers()
 	}
 	l.last = nil
+	a.queues.working = slices.DeleteFunc(a.queues.working, func(other *Queue) bool { return other == q })
 	l.cancel(nil)
 	close(l.stopped)
 	q.unref()

@@ -80,9 +80,7 @@ func (q *Queue) Wait(e *Event) error {
 	if e.junction != nil {
 		return q.orderAfterJunction(e.junction)
 	}
-	return q.do(&task{
-		blocks: !e.recorded(),
-		waits:  func() bool { return !e.recorded() },
+	t := &task{
 		run: func(ctx context.Context) error {
 			if err := e.awaitRecord(ctx, q.a); err != nil {
 				return err
@@ -92,7 +90,11 @@ func (q *Queue) Wait(e *Event) error {
 			}
 			return q.orderAfter(ctx, e.at)
 		},
-	})
+	}
+	if !e.recorded() {
+		t.blocks, t.follows = true, []chan struct{}{e.ready}
+	}
+	return q.do(t)
 }
 
 // Done reports whether the work before e has finished.

@@ -216,7 +216,6 @@ func (t *attempt) awaitRoom() (bool, error) {
 	}
 	unannounced := t.fault != nil || len(t.unusable) > 0 || t.relief.postponed || t.missesNews() || errors.Is(t.cause, errOverDevice)
 	t.fault, t.efforts, t.relief = nil, efforts{}, relief{asked: t.relief.asked}
-	defer t.starve()()
 	// Nor is it told of frees that only a flush of its batch can pass on to others.
 	return true, t.sleep(nil, wakeOn{room: true, timer: unannounced && t.isFirst() || behindOtherKind || t.mayFlush()})
 }
@@ -256,7 +255,7 @@ func (t *attempt) sleep(work progress.Tickets, on wakeOn) error {
 	if on.worker != nil {
 		watched = append(watched, &on.worker.backlog.watchers)
 	}
-	if on.room && t.headsLines() && t.withinBudget() {
+	if on.room && t.headsLines() && (!t.wait || t.withinBudget()) {
 		watched = append(watched, &c.sleepers)
 		// The round may have begun before this request was first, or within budget.
 		if t.outdated() || !t.polled && t.obstacle() == noFreeBlock {
@@ -277,7 +276,14 @@ func (t *attempt) sleep(work progress.Tickets, on wakeOn) error {
 		l.add(t)
 	}
 
-	t.place.waited.start()
+	if q := t.ownWorker(); q != nil {
+		q.backlog.request = t
+		defer func() { q.backlog.request = nil }()
+		q.wakeWatchers()
+	}
+	if on.worker == nil { // that wait has a bound of its own
+		t.place.waited.start()
+	}
 	t.awaitAny(asleep, work)
 	t.place.waited.stop()
 

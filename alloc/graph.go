@@ -144,7 +144,7 @@ func (g *Graph) enqueue(q *Queue, accept func(*Queue, *task) error, run func(con
 	}
 	g.prior.Prune()
 	prior, launch := slices.Clone(g.prior), new(progress.Track)
-	t := &task{prior: prior, skip: func(error) { launch.Replace(q.taker.Now()) }}
+	t := &task{prior: prior, launchesGraph: true, skip: func(error) { launch.Replace(q.taker.Now()) }}
 	t.run = func(ctx context.Context) error {
 		defer q.beginSubmission(launch)()
 		for _, work := range prior {

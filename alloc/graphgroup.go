@@ -129,8 +129,7 @@ func (o *launchOrder) follow(q *Queue, t *task) {
 		return
 	}
 	earlier, run := slices.Collect(maps.Values(o.held)), t.run
-	t.blocks, t.done = true, make(chan struct{})
-	t.waits = func() bool { return slices.ContainsFunc(earlier, isOpen) }
+	t.blocks, t.follows, t.done = true, earlier, make(chan struct{})
 	t.run = func(ctx context.Context) error {
 		for _, done := range earlier {
 			if err := q.a.receive(ctx, forever, done); err != nil {

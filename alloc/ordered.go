@@ -46,7 +46,7 @@ func (a *Allocator) AllocOrdered(r Request, o Order) (Buffer, error) {
 	a.debug.prepare(d)
 	p, wait := &promise{queue: d.queue, size: r.Size}, slices.Clone(o.Wait)
 	d.promise, d.nested = p, true
-	commit := &task{passive: !anyAwaited(wait), waits: func() bool { return anyAwaited(wait) }}
+	commit := &task{passive: !anyAwaited(wait), points: wait}
 	commit.run = func(ctx context.Context) error {
 		if err := a.awaitPoints(ctx, wait); err != nil || r.Size == 0 {
 			return err
@@ -118,7 +118,7 @@ func (a *Allocator) FreeOrdered(q *Queue, buf Buffer, o Order) error {
 		return err
 	}
 	wait := slices.Clone(o.Wait)
-	t := &task{frees: true, waits: func() bool { return anyAwaited(wait) }}
+	t := &task{frees: buf, points: wait}
 	t.run = func(ctx context.Context) error {
 		if err := a.awaitPoints(ctx, wait); err != nil {
 			return err

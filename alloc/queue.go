@@ -62,6 +62,7 @@ type Queue struct {
 // A queueSet holds the queues whose streams exist.
 type queueSet struct {
 	all      []*Queue
+	working  []*Queue           // those that have a backlog
 	byNative map[uintptr]*Queue // the open ones
 	opened   int
 }

@@ -22,7 +22,7 @@ func (q *Queue) WaitFor(points ...Point) error {
 	points = slices.DeleteFunc(slices.Clone(points), func(p Point) bool { return !p.unreached() })
 	return q.do(&task{
 		blocks: len(points) > 0,
-		waits:  func() bool { return anyAwaited(points) },
+		points: points,
 		run:    func(ctx context.Context) error { return q.a.awaitPoints(ctx, points) },
 	})
 }

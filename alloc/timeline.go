@@ -175,6 +175,12 @@ func (p Point) awaited() bool {
 	return value < p.Value && err == nil
 }
 
+// failed reports whether p will never be reached.
+func (p Point) failed() bool {
+	value, err := p.Timeline.Value()
+	return value < p.Value && err != nil
+}
+
 func anyAwaited(points []Point) bool { return slices.ContainsFunc(points, Point.awaited) }
 
 func checkPoints(points []Point) error {

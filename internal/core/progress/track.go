@@ -116,6 +116,9 @@ func (t *Track) Advance(number uint64) {
 	}
 }
 
+// Watched reports whether any watch has a ticket of t.
+func (t *Track) Watched() bool { return t.first != nil }
+
 // Deferred returns the ticket of the deferred track t.
 func (t *Track) Deferred() Ticket { return Ticket{t, 1} }
 
