@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"log/slog"
-	"time"
 
 	"github.com/gpumem/gpumem/internal/core/ledger"
 	"github.com/gpumem/gpumem/internal/core/progress"
@@ -84,9 +83,9 @@ type attempt struct {
 	fault error
 	// horizon has the work that was submitted when the request last looked. It bounds
 	// the waits while other goroutines go on freeing.
-	horizon          progress.Tickets
-	awaitedChunks    bool // it has waited once to replace an empty chunk
-	waitedForWorkers time.Duration
+	horizon       progress.Tickets
+	awaitedChunks bool // it has waited once to replace an empty chunk
+	workerWait    workerWait
 }
 
 // efforts bound what a request does to get at freed memory. They start afresh when

@@ -12,10 +12,18 @@ import (
 // memory or submit the work on freed memory. It does so only for a while, as they run functions
 // of the program's, which may need the request to return.
 
+// A workerWait is what a request has spent on that. Frees that do not help may end each
+// sleep at once, so its rounds count too, and in the end it no longer wakes for them.
+type workerWait struct {
+	began  time.Time // by ownTime
+	sleeps int
+	spent  bool
+}
+
 // awaitWorkers sleeps until one worker has caught up, or room has appeared.
 func (t *attempt) awaitWorkers() (bool, error) {
-	a := t.a
-	if t.optional || t.waitedForWorkers >= patience || t.hopeless() {
+	a, w := t.a, &t.workerWait
+	if t.optional || w.spent || t.hopeless() {
 		return false, nil
 	}
 	if t.catchUp == 0 {
@@ -24,22 +32,28 @@ func (t *attempt) awaitWorkers() (bool, error) {
 	}
 	// The worker that helps may be waiting for another, so any that can go on is worth the wait.
 	own := t.ownWorker()
-	i := slices.IndexFunc(a.queues.working, func(q *Queue) bool { return q != own && t.isAheadOf(q) })
+	behind := func(q *Queue) bool { return q != own && t.isAheadOf(q) }
+	i := slices.IndexFunc(a.queues.working, behind)
 	if i < 0 || !slices.ContainsFunc(a.queues.working, func(q *Queue) bool { return q != own && t.gainsFrom(q) }) || t.inCallback() {
 		return false, nil
 	}
-	t.efforts = efforts{catchUp: t.catchUp}
-	began := time.Now()
-	err := t.sleep(nil, wakeOn{room: true, timer: true, worker: a.queues.working[i]})
-	if t.waitedForWorkers += time.Since(began); t.waitedForWorkers >= patience {
-		for _, q := range a.queues.working {
-			if q != own && t.isAheadOf(q) {
-				q.backlog.first.slow = true
-			}
+	if w.sleeps++; w.sleeps == 1 {
+		w.began = t.ownTime()
+	}
+	if w.spent = t.ownTime().Sub(w.began) >= patience; !w.spent {
+		t.efforts = efforts{catchUp: t.catchUp}
+		return true, t.sleep(nil, wakeOn{room: w.sleeps <= maxWakeUps, timer: true, worker: a.queues.working[i]})
+	}
+	for _, q := range a.queues.working {
+		if behind(q) {
+			q.backlog.first.slow = true
 		}
 	}
-	return true, err
+	return false, nil
 }
+
+// ownTime is a clock that stands still while the request waits for anything but the workers.
+func (t *attempt) ownTime() time.Time { return time.Now().Add(-t.place.waited.read()) }
 
 // ownWorker returns the queue whose worker has made the request, or nil.
 func (t *attempt) ownWorker() *Queue {
@@ -68,7 +82,7 @@ func (l *backlog) stopsAt(t *task) bool {
 // gainsFrom reports whether q has a task that may make room for the request, ahead of any unreached point.
 func (t *attempt) gainsFrom(q *Queue) bool {
 	l, parked := &q.backlog, t.obstacle() <= parkedFrees && t.a.total.Parked > 0
-	for next := l.first; next != nil && next.arrival < t.catchUp && !l.stopsAt(next); next = next.next {
+	for next := l.first; next != nil && next.arrival < t.catchUp && !next.slow && !l.stopsAt(next); next = next.next {
 		if parked && (next.hold.track.Watched() || next.launchesGraph) || t.gainsFromFreeOf(next.frees) {
 			return true
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/alloc/alloctest"
 	"github.com/gpumem/gpumem/internal/verify/rig"
 )
 
@@ -235,4 +236,37 @@ func TestLivenessRequestWaitsForAWorkerWhosePointHasFailed(t *testing.T) {
 			})
 		})
 	}
+}
+
+// Each round of such a Grow puts the tail back, which announces room.
+func TestLivenessRoomThatDoesNotHelpDoesNotProlongTheWaitForWorkers(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		g, err := r.NewGrowable(r.Patient(), alloc.Request{Queue: r.Q1, Size: 16 * mib}, 64*mib)
+		r.OK(err)
+		other := r.Buffer(r.Q1, 48*mib)
+		keepBusy(r, r.Q1, 1, 10*time.Second)
+		r.OK(errors.Join(r.Free(other), g.Shrink(r.Patient(), 8*mib)))
+		assert.ErrorIs(t, g.Grow(r.Patient(), 32*mib), alloc.ErrOutOfMemory)
+	})
+}
+
+func TestLivenessFreesOfOthersDoNotProlongTheWaitForWorkers(t *testing.T) {
+	rig.EachSim(t, rig.Setup{Sim: alloctest.SimOptions{Memory: 256 * mib}}, func(t *testing.T, r *rig.Rig) {
+		r.Buffer(r.Q2, 256) // keeps the other goroutine's requests warm
+		buf := r.Buffer(r.Q1, 192*mib)
+		keepBusy(r, r.Q1, 1, 10*time.Second)
+		r.Drop(buf)
+		r.Sim.SetHook(func(method string) error {
+			if method == "NewChunk" || method == "NewPage" {
+				time.Sleep(time.Millisecond)
+			}
+			return nil
+		})
+		taking := rig.Start(func() error { return rig.ErrOf(r.Alloc(nil, 128*mib)) })
+		for start := time.Now(); time.Since(start) < 2*time.Second; time.Sleep(700 * time.Microsecond) {
+			r.Drop(r.Buffer(r.Q2, 256))
+		}
+		assert.False(t, taking.Blocked())
+		assert.ErrorIs(t, taking.Err(), alloc.ErrOutOfMemory)
+	})
 }
