@@ -2,6 +2,7 @@ package model
 
 import (
 	"errors"
+	"slices"
 	"sync/atomic"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -127,6 +128,20 @@ func (m *machine) unlockGates() {
 	m.unlocked = m.gates
 	m.must(m.hostGate.Signal(m.unlocked))
 	m.unstall()
+}
+
+// startWorkers opens all gates without letting the workers come to rest. A request has to wait for
+// them, unless they need a signal, room or a peer, or end a hold of the program's.
+func (m *machine) startWorkers() {
+	needsMore := func(q *queue) bool { return q.holds.Load() > 0 || q.a != m.a && q.running() && m.holdsWork(q) }
+	m.due = len(m.held) > 0 && !m.signals && !m.allocatesInOrder() && !slices.ContainsFunc(m.queues, needsMore)
+	m.logf("all gates open (due: %t)", m.due)
+	m.unlockGates()
+	yield(m.IntN(3))
+}
+
+func (m *machine) allocatesInOrder() bool {
+	return slices.ContainsFunc(m.held, func(t *task) bool { return t.allocates })
 }
 
 // flush has all held work submitted, so that the host may wait for any queue.

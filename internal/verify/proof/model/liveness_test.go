@@ -61,7 +61,7 @@ func (m *machine) excuseAsker() {
 // roomy reports whether r could have new memory from the driver, whatever else is going on.
 func (m *machine) roomy(r alloc.Request) bool {
 	if r.Kind != alloc.DeviceLocal || m.Sim.MaxAddresses != 0 || m.Options.NoGrow || m.inspects() ||
-		len(m.waiters) > 0 || m.rival != nil || slices.ContainsFunc(m.held, func(t *task) bool { return t.allocates }) {
+		len(m.waiters) > 0 || m.rival != nil || m.allocatesInOrder() {
 		return false
 	}
 	rounding := 2*granule + min(m.Capacity/16, 32*miB)
@@ -159,6 +159,11 @@ func (m *machine) checkRefusal(before observation, err error, r alloc.Request, p
 	}
 	if _, pressed := m.cached(); pressed == before.pressed && m.plain(r) {
 		m.failf("%+v was refused without a call of the pressure callback: %w", r, err)
+	}
+	if m.due && before.cached == 0 {
+		if m.settle(); !p.lacks(r.Size) && m.surelyFits(r) {
+			m.failf("asked for %+v, for which workers were about to make room, and got %w", r, err)
+		}
 	}
 	if !before.alone || before.cached > 0 { // the figures may have changed since
 		return

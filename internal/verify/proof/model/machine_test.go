@@ -57,6 +57,8 @@ type machine struct {
 	hostGate        *alloc.Timeline
 	gates, unlocked uint64 // the values of hostGate that are awaited, and signalled
 	held            []*task
+	signals         bool // the held work may wait for a queue's signal
+	due             bool // it needs nothing but its workers, which have had no turn yet
 	broken          bool // some queue may be skipping its work
 	faulted         bool // a driver call has failed in this operation
 	interrupted     bool // a Close has ended a request in this operation
@@ -183,9 +185,7 @@ func (m *machine) step(op *operation) {
 		m.settle()
 	}
 	m.checkDevices()
-	if m.recount(); !m.keepsFrees() {
-		m.kept = keptFrees{}
-	}
+	m.recount()
 	m.faulted, m.interrupted, m.passed = false, false, false
 }
 
@@ -201,7 +201,10 @@ func (m *machine) settle() {
 		}
 		return t.ran.Load()
 	})
-	m.enterWaiters()
+	m.signals, m.due = m.signals && len(m.held) > 0, false
+	if m.enterWaiters(); !m.keepsFrees() {
+		m.kept = keptFrees{}
+	}
 }
 
 func (m *machine) rest() {

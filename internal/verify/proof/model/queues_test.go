@@ -203,7 +203,7 @@ func (m *machine) nextPoint(q *queue) alloc.Point {
 	if m.oneIn(2) {
 		m.stallQueue(q)
 	}
-	q.signalled++
+	q.signalled, m.signals = q.signalled+1, true
 	return q.timeline.At(q.signalled)
 }
 

@@ -11,6 +11,7 @@ var (
 	judgedRefusals   = expected("refusals checked against the free pages")
 	judgedChunks     = expected("refusals checked against chunks")
 	judgedGuarantees = expected("guarantees checked against the free pages")
+	dueRequests      = expected("requests for room that workers were about to make")
 	judgedKept       = expected("refusals checked beside what a graph, a hold or a batch keeps")
 )
 
@@ -58,10 +59,11 @@ func (m *machine) surelyFits(r alloc.Request) bool {
 }
 
 // askForTheRest asks for about the most that surely fits. Some of that may have just
-// been freed, under unfinished work and in a form that the request cannot reuse.
+// been freed, under unfinished work and in a form that the request cannot reuse, or behind
+// work that a worker has yet to submit.
 func (m *machine) askForTheRest() bool {
 	q, other := m.ownQueue(), m.ownQueue()
-	if q == nil || other == nil || !m.alone() || m.keepsFrees() || m.Capacity > smallDevice {
+	if q == nil || other == nil || len(m.waiters) > 0 || m.Capacity > smallDevice {
 		return false
 	}
 	r := alloc.Request{Queue: q.Queue, Align: granule << m.IntN(5)}
@@ -70,12 +72,33 @@ func (m *machine) askForTheRest() bool {
 		return false
 	}
 	if buf, err := m.requestInAnyForm(m.ctx, alloc.Request{Queue: other.Queue, Size: m.between(1, r.Size)}); !m.refused(err) {
-		m.writeAndFree(m.receive(buf, other, nil, 0))
+		m.freeBehindWork(m.receive(buf, other, nil, 0))
 	}
-	if m.settle(); q.running() {
+	if m.noteFaults() || len(m.held) == 0 {
+		m.settle()
+	}
+	if m.startWorkers(); m.due {
+		m.seen[dueRequests]++
+	}
+	if q.running() {
 		m.writeAndFree(m.allocFor(q, r, nil))
 	}
 	return true
+}
+
+// freeBehindWork writes b and frees it. Either may be held back.
+func (m *machine) freeBehindWork(b *buffer) {
+	q := m.ownQueue()
+	if q == nil || !slices.Contains(m.buffers, b) || m.oneIn(3) {
+		m.writeAndFree(b)
+		return
+	}
+	m.waitFor(q, m.nextGate())
+	if m.touch(b, q, true); m.oneIn(2) {
+		m.freeInOrder(b, b.owner)
+	} else {
+		m.writeAndFree(b)
+	}
 }
 
 // liveOf returns the device-local buffers, or all the others.

@@ -2,7 +2,6 @@ package model
 
 import (
 	"bytes"
-	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
 )
@@ -26,7 +25,7 @@ func (m *machine) stage() bool {
 		most = min(m.Options.HostLimit, 512*kiB) * m.between(1, 6) / 4
 	}
 	// A long upload waits for its queue, and an ordered allocation must not fail meanwhile.
-	if download || most > onePiece && slices.ContainsFunc(m.held, func(t *task) bool { return t.allocates }) {
+	if download || most > onePiece && m.allocatesInOrder() {
 		m.flush()
 	}
 	q, b := m.ownQueue(), pick(m.dice, m.buffers)
