@@ -84,7 +84,8 @@ func (m *machine) shrink() bool {
 	// Nobody else can have what is cut off under a hold, so it can be had back.
 	regrows := !b.owner.closed && m.alone() && m.oneIn(2)
 	if regrows {
-		defer m.guaranteeTheRest()()
+		_, undo := m.guaranteeTheRest()
+		defer undo()
 		defer insistOn(m, b.owner.Hold)()
 	}
 	err := b.growable.Shrink(m.ctx, size)
@@ -103,16 +104,16 @@ func (m *machine) shrink() bool {
 	return true
 }
 
-// guaranteeTheRest tries to leave little room, so that bytes which count twice are missed.
-func (m *machine) guaranteeTheRest() (undo func()) {
+// guaranteeTheRest tries to leave little room, so that bytes which count twice are missed. The pool may be nil.
+func (m *machine) guaranteeTheRest() (_ *pool, undo func()) {
 	ctx, cancel := m.briefly()
 	defer cancel()
 	opts := alloc.PoolOptions{Budget: max(1, m.Capacity-m.local.live-m.guaranteed()-4*granule), Guaranteed: true}
 	p, err := m.a.NewPool(context.WithValue(ctx, spareCache{}, true), opts)
 	if m.refused(err) {
-		return func() {}
+		return nil, func() {}
 	}
-	return func() { m.tolerate(p.Close()) }
+	return &pool{Pool: p, PoolOptions: opts, exact: true}, func() { m.tolerate(p.Close()) }
 }
 
 // lose is remove for a part of a buffer.

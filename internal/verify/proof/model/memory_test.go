@@ -166,13 +166,17 @@ func (m *machine) requestInAnyForm(ctx context.Context, r alloc.Request) (alloc.
 	case form == 1 && !m.Sim.NoPageMapping && !m.Sim.Residency:
 		r.Shareable, m.shares = true, true
 	case form == 2 && m.a.Info().PageSize != 0 && m.Sim.MaxAddresses == 0: // the heaps may keep all addresses
-		g, err := m.a.NewGrowable(ctx, r, r.Size)
-		if err != nil {
-			return alloc.Buffer{}, err
-		}
-		return g.Buffer(), nil
+		return m.askForGrowable(ctx, r)
 	}
 	return m.a.AllocWith(ctx, r)
+}
+
+func (m *machine) askForGrowable(ctx context.Context, r alloc.Request) (alloc.Buffer, error) {
+	g, err := m.a.NewGrowable(ctx, r, r.Size)
+	if err != nil {
+		return alloc.Buffer{}, err
+	}
+	return g.Buffer(), nil
 }
 
 func (m *machine) addBuffer(buf alloc.Buffer, q *queue, p *pool) *buffer {

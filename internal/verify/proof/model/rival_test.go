@@ -9,16 +9,21 @@ import (
 	"github.com/gpumem/gpumem/alloc"
 )
 
-var rivalsBuffers = expected("buffers taken in the midst of another call")
+var (
+	rivalsBuffers   = expected("buffers taken in the midst of another call")
+	contestedShifts = expected("sleeps and wakes beside the requests of a guarantee")
+)
 
 // A rival is a goroutine that allocates, writes and frees on the scout's queue
 // while an operation runs. They take turns at each driver call, which is where the
 // allocator releases its lock.
 type rival struct {
-	done    chan struct{} // the fields below are set
-	sizes   []int64       // of the buffers that it has had
-	refused int64
-	err     error
+	pool *alloc.Pool // if not nil, a guarantee in which it asks for growable buffers
+
+	done     chan struct{} // the fields below are set
+	sizes    []int64       // of the buffers that it has had
+	refusals []error
+	err      error
 }
 
 // contested are the operations that may have a rival.
@@ -32,9 +37,37 @@ func (m *machine) contest() bool {
 	if m.inspects() {
 		return false
 	}
-	r, turns := &rival{done: make(chan struct{})}, rand.New(rand.NewPCG(m.Uint64(), 0))
-	sizes := []int64{m.someSize(), m.someSize(), m.someSize(), m.someSize()}
-	m.logf("a rival asks for %d", sizes)
+	m.startRival(nil, m.someSize(), m.someSize(), m.someSize(), m.someSize())
+	if m.Churn {
+		m.alloc()
+	} else {
+		pick(m.dice, contested)(m)
+	}
+	return true
+}
+
+// contestShift runs a pool's sleep or wake beside a rival that is guaranteed all the other room.
+func (m *machine) contestShift(shift func(context.Context) error) error {
+	if m.inspects() || m.a.Info().PageSize == 0 || m.Options.NoGrow {
+		return shift(m.ctx)
+	}
+	p, undo := m.guaranteeTheRest()
+	defer undo()
+	if p == nil || p.Budget < granule {
+		return shift(m.ctx)
+	}
+	size := p.Budget &^ (granule - 1)
+	r := m.startRival(p.Pool, size, size)
+	err := shift(m.ctx)
+	m.awaitRival()
+	m.seen[contestedShifts]++
+	m.checkGuarantee(m.owed(p, size), errors.Join(r.refusals...))
+	return err
+}
+
+func (m *machine) startRival(p *alloc.Pool, sizes ...int64) *rival {
+	r, turns := &rival{pool: p, done: make(chan struct{})}, rand.New(rand.NewPCG(m.Uint64(), 0))
+	m.logf("a rival asks for %d (guaranteed: %t)", sizes, p != nil)
 	m.rival = r
 	m.dev.yielding.Store(true)
 	go func() {
@@ -44,20 +77,19 @@ func (m *machine) contest() bool {
 		}
 	}()
 	yield(m.IntN(8))
-	if m.Churn {
-		m.alloc()
-	} else {
-		pick(m.dice, contested)(m)
-	}
-	return true
+	return r
 }
 
 func (r *rival) use(m *machine, size int64, turns *rand.Rand) error {
 	ctx, cancel := m.briefly()
 	defer cancel()
-	buf, err := m.a.AllocWith(context.WithValue(ctx, spareCache{}, true), alloc.Request{Queue: m.scout, Size: size})
+	ask := m.a.AllocWith
+	if r.pool != nil {
+		ask = m.askForGrowable
+	}
+	buf, err := ask(context.WithValue(ctx, spareCache{}, true), alloc.Request{Queue: m.scout, Size: size, Pool: r.pool})
 	if isRefusal(err) {
-		r.refused++
+		r.refusals = append(r.refusals, err)
 		return nil
 	} else if err != nil {
 		return err
@@ -83,7 +115,7 @@ func (m *machine) awaitRival() {
 	<-r.done
 	m.rival = nil
 	m.must(r.err)
-	m.failures += r.refused
+	m.failures += int64(len(r.refusals))
 	m.seen[rivalsBuffers] += int64(len(r.sizes))
 	for _, size := range r.sizes {
 		m.local.add(size)

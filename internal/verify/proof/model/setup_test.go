@@ -15,6 +15,7 @@ const (
 
 	unit = 256 // to which blocks are rounded up
 
+	partSize    = 64 * miB // in which buffers sleep and wake
 	smallDevice = 72 * miB
 	idleTimeout = 100 * time.Millisecond
 )

@@ -56,18 +56,34 @@ type sleeper interface {
 
 func (m *machine) sleepWithGraphs() bool { return len(m.graphs) > 0 && m.sleep() }
 
-// sleep puts the allocator or a pool to sleep, goes on with the rest, and wakes it.
-func (m *machine) sleep() bool {
+func (m *machine) sleep() bool { return m.sleepOf(pick(m.dice, []*pool{nil, pick(m.dice, m.pools)})) }
+
+// sleepInParts fills a new guarantee with one buffer that is too large to sleep or wake in one part.
+func (m *machine) sleepInParts() bool {
+	q, open := m.ownQueue(), len(m.pools)
+	if q == nil || open == maxPools || m.Capacity <= smallDevice || m.Capacity > 8*partSize || !m.paged() || m.Options.NoGrow {
+		return false
+	}
+	if m.openPool(alloc.PoolOptions{Budget: roundUp(m.between(partSize+1, 2*partSize)), Guaranteed: true}); len(m.pools) == open {
+		return true
+	}
+	p := m.pools[open]
+	if buf, err := m.askForGrowable(m.ctx, alloc.Request{Queue: q.Queue, Size: p.Budget, Pool: p.Pool}); !m.refused(err) {
+		m.receive(buf, q, p, granule)
+	}
+	return m.sleepOf(p)
+}
+
+// sleepOf puts p, or else the allocator, to sleep, goes on with the rest, and wakes it.
+func (m *machine) sleepOf(p *pool) bool {
 	m.cancelWaiters()
 	m.emptyCache()
 	m.endCaptures()
 	if m.flush(); len(m.held) > 0 {
 		return true
 	}
-	subject, p := sleeper(m.a), pick(m.dice, m.pools)
-	if p == nil || m.oneIn(2) {
-		p = nil
-	} else {
+	subject, contested := sleeper(m.a), p != nil && (p.live > partSize || m.oneIn(2))
+	if p != nil {
 		subject = p.Pool
 	}
 	contents := alloc.DropContents
@@ -77,7 +93,12 @@ func (m *machine) sleep() bool {
 	m.logf("sleep (pool: %t, contents: %d)", p != nil, contents)
 	m.regrouped = false
 	left, guaranteed := m.sure()-m.hostShare()-m.limited().Reserved, m.guaranteed()
-	err := m.fallAsleep(func() error { return subject.Sleep(m.ctx, contents) }, contents)
+	var err error
+	if contested && m.oneIn(2) {
+		err = m.contestShift(func(ctx context.Context) error { return subject.Sleep(ctx, contents) })
+	} else {
+		err = m.fallAsleep(func() error { return subject.Sleep(m.ctx, contents) }, contents)
+	}
 	captured := slices.ContainsFunc(m.graphs, (*graph).capturing)
 	switch m.endCaptures(); {
 	case errors.Is(err, alloc.ErrCapturing) && (captured || m.noteFaults()):
@@ -114,6 +135,8 @@ func (m *machine) sleep() bool {
 	asleep = slices.DeleteFunc(asleep, func(b *buffer) bool { return b.givenUp })
 	if m.buffers = append(m.buffers, asleep...); p != nil && p.closed {
 		subject = m.a // a graph may retain what the pool had
+	} else if contested && needed && len(m.held) == 0 {
+		m.refused(m.contestShift(subject.Wake))
 	}
 	m.wake(subject, needed || err != nil, max(guaranteed, m.guaranteed()) <= left && (steps == 0 || err != nil))
 	m.kept.unknown = true // it is on other pages now
