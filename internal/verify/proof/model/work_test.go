@@ -3,6 +3,7 @@ package model
 import (
 	"bytes"
 	"slices"
+	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/alloc/alloctest"
@@ -198,7 +199,9 @@ func (m *machine) synchronize(q *queue) {
 func (m *machine) pollEvent(q *queue) {
 	e := insistOn(m, q.Record)
 	for done := false; !done; q.sim.Finish(q.Native(), 4) {
-		done = insistOn(m, e.Done)
+		if done = insistOn(m, e.Done); !done && len(m.held) > 0 {
+			time.Sleep(time.Millisecond) // a worker may be waiting for the clock
+		}
 	}
 	m.tolerate(e.Close())
 }
