@@ -57,7 +57,7 @@ func (m *machine) contestShift(shift func(context.Context) error) error {
 		return shift(m.ctx)
 	}
 	size := p.Budget &^ (granule - 1)
-	r := m.startRival(p.Pool, size, size)
+	r := m.startRival(p.Pool, size)
 	err := shift(m.ctx)
 	m.awaitRival()
 	m.seen[contestedShifts]++
@@ -72,6 +72,9 @@ func (m *machine) startRival(p *alloc.Pool, sizes ...int64) *rival {
 	m.dev.yielding.Store(true)
 	go func() {
 		defer close(r.done)
+		if p != nil { // a shift makes many driver calls before it is halfway
+			yield(1 << turns.IntN(7))
+		}
 		for _, size := range sizes {
 			r.err = errors.Join(r.err, r.use(m, size, turns))
 		}

@@ -64,7 +64,7 @@ func (m *machine) sleepInParts() bool {
 	if q == nil || open == maxPools || m.Capacity <= smallDevice || m.Capacity > 8*partSize || !m.paged() || m.Options.NoGrow {
 		return false
 	}
-	if m.openPool(alloc.PoolOptions{Budget: roundUp(m.between(partSize+1, 2*partSize)), Guaranteed: true}); len(m.pools) == open {
+	if m.openPool(alloc.PoolOptions{Budget: roundUp(m.between(2*partSize, 3*partSize)), Guaranteed: true}); len(m.pools) == open {
 		return true
 	}
 	p := m.pools[open]
