@@ -4,6 +4,7 @@ import (
 	"errors"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 )
@@ -148,6 +149,12 @@ func (m *machine) allocatesInOrder() bool {
 func (m *machine) flush() {
 	m.unlockGates()
 	m.settle()
+	for range len(m.held) { // each ordered allocation may wait for another worker until it loses patience
+		if m.allocatesInOrder() {
+			time.Sleep(ownQueueWait)
+			m.settle()
+		}
+	}
 }
 
 // someOrder may make an operation wait for a gate, and signal.
