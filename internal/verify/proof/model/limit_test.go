@@ -11,6 +11,7 @@ import (
 var (
 	overdrafts      = expected("limits set below what is reserved")
 	refusedLimits   = expected("limits refused for a guarantee")
+	repeatedLimits  = expected("refused limits repeated once all work had finished")
 	judgedOverdraft = expected("overdrafts checked to have no idle memory")
 )
 
@@ -26,15 +27,43 @@ func (m *machine) moveLimit() bool {
 	if m.Capacity == limit || m.oneIn(4) {
 		limit = max(m.between(limit/3/miB, limit/miB)*miB, m.leastLimit())
 	}
-	if m.Faults && len(m.pools) < maxPools && m.oneIn(2) {
+	if len(m.pools) < maxPools && m.oneIn(2) {
 		m.openPool(alloc.PoolOptions{Budget: 2 * granule, Guaranteed: true})
 	}
-	if owed, _ := m.owedInPages(); owed > 0 && m.Faults { // the guarantee needs a release, which fails
+	if m.guaranteed() > 0 && m.oneIn(2) { // the guarantees need the room of a buffer that still has work
+		m.freeAfterUse()
+		needed := m.occupied(extentsOf(m.liveOf(true), nil)) + m.guaranteed() + m.hostShare()
+		limit = min(max(roundUp(needed)+m.between(0, 2)*miB, m.movableLimit()/3, m.leastLimit()), m.Capacity)
+	} else if owed, _ := m.owedInPages(); owed > 0 && m.Faults { // the guarantee needs a release, which fails
 		limit = min(max((m.limited().Reserved+owed-1)/miB*miB, m.movableLimit()/3, m.leastLimit()), m.Capacity)
 		m.faults.arm(memoryMethods, 0, 1, errInjected)
 	}
 	m.setLimit(limit)
 	return true
+}
+
+// freeAfterUse frees a new buffer of any form that any queue has written. Its pool may then fill up again.
+func (m *machine) freeAfterUse() {
+	q, user := m.ownQueue(), m.anyQueue()
+	if q == nil || user == nil || !m.alone() {
+		return
+	}
+	r, p := alloc.Request{Queue: q.Queue, Size: m.between(granule, m.Largest)}, pick(m.dice, m.pools)
+	if p == nil || p.exact || !p.Guaranteed || p.lacks(1) {
+		p = nil
+	} else {
+		r.Pool, r.Size = p.Pool, p.Budget-p.live
+	}
+	buf, err := m.requestInAnyForm(m.ctx, r)
+	if m.noteEvictions(); m.refused(err) {
+		return
+	}
+	b := m.receive(buf, q, p, 0)
+	m.touch(b, user, true)
+	if m.freeBuffer(b); p != nil {
+		m.allocFor(q, r, p)
+	}
+	yield(m.IntN(8))
 }
 
 // movableLimit returns the first value of the total limit, or else of the limit, or 0.
@@ -93,6 +122,14 @@ func (m *machine) setLimit(limit int64) {
 	}
 	alone := len(m.held)+len(m.waiters) == 0
 	err := set(m.ctx, limit)
+	if errors.Is(err, alloc.ErrOutOfMemory) && alone && !m.noteFaults() && !slices.ContainsFunc(m.graphs, (*graph).capturing) && m.limited().Limit != limit {
+		m.mendDrivers()
+		m.finishAll()
+		m.must(m.a.Trim(m.ctx))
+		if m.seen[repeatedLimits]++; set(m.ctx, limit) == nil {
+			m.failf("a limit is set once all work has finished and after a Trim, but got %w", err)
+		}
+	}
 	switch now := m.limited(); {
 	case errors.Is(err, alloc.ErrOutOfMemory) && !errors.Is(err, errInjected):
 		m.seen[refusedLimits]++
