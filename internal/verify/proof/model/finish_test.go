@@ -6,6 +6,7 @@ import (
 	"math"
 	"slices"
 	"testing/synctest"
+	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 )
@@ -16,6 +17,7 @@ var (
 	pageMoves          = expected("page moves")
 	aliasedPages       = expected("pages mapped at a further address")
 	replacedMappings   = expected("mappings replaced")
+	closesBesidePeer   = expected("allocators closed beside a stalled peer")
 	closesUnderFaults  = expected("allocators shut down with a driver that cannot wait")
 )
 
@@ -31,6 +33,14 @@ func (m *machine) finish() {
 			m.checkNothingLost()
 		}
 	}
+	if m.countPlacement(); m.liveBuffers() == 0 && m.stallPeerAfterUse() {
+		m.seen[closesBesidePeer]++
+		start := time.Now()
+		m.must(m.a.Close())
+		m.checkPassesPeer(start)
+		m.checkClosed(nil)
+		return
+	}
 	if m.peer != nil {
 		if i := slices.IndexFunc(m.queues, func(q *queue) bool { return q.a != m.a && q.running() }); i >= 0 && m.oneIn(2) {
 			m.overlapOn(m.queues[i])
@@ -45,9 +55,11 @@ func (m *machine) finish() {
 		m.rest()
 		m.enterWaiters()
 	}
-	m.countPlacement()
+	m.checkClosed(m.close())
+}
 
-	err := m.close()
+// checkClosed takes the error of Close.
+func (m *machine) checkClosed(err error) {
 	m.checkWaitersEnded()
 	hostBytesInUse := m.host.live > 0 // a free that was not due keeps them mapped
 	for _, t := range m.held {

@@ -47,6 +47,7 @@ var everything = weighted(eachExpected([]operation{
 	{"new peer", 10, (*machine).newPeer, mayWait},
 	{"stop peer", 3, (*machine).stopPeer, mayWait},
 	{"borrow", 40, (*machine).borrow, mayWait},
+	{"pass peer", 12, (*machine).passPeer, mayWait},
 	{"pool", 8, (*machine).changePools, mayWait},
 	{"growable", 8, (*machine).newGrowable, mayWait},
 	{"grow", 24, (*machine).grow, mayWait},

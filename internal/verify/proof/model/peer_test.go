@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"slices"
+	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/alloc/alloctest"
@@ -111,6 +112,52 @@ func (m *machine) borrow() bool {
 	m.tolerate(owner.a.Free(buf))
 	m.flush() // the program must not launch on memory whose allocator has closed
 	return true
+}
+
+// stallPeerAfterUse has a peer's queue use a buffer that is then freed, and stalls the peer once all
+// queues are synchronized. No call may wait for it until the next operation.
+func (m *machine) stallPeerAfterUse() bool {
+	user := pick(m.dice, m.queues)
+	if user.a == m.a || !m.trimFreesAll() {
+		return false
+	}
+	m.mendDrivers()
+	m.emptyCache() // or the callback may free a buffer after the stall
+	if b := m.allocOn(m.queues[0]); b != nil {
+		m.touch(b, user, true)
+		m.freeBuffer(b)
+	}
+	m.flush()
+	for _, q := range m.queues {
+		m.synchronize(q)
+	}
+	for _, q := range m.queues {
+		if q.a != m.a {
+			m.stallQueue(q)
+			m.must(q.sim.Launch(q.Native()))
+		}
+	}
+	return true
+}
+
+// passPeer needs all the freed memory, beside a peer that has finished with it.
+func (m *machine) passPeer() bool {
+	if !m.stallPeerAfterUse() {
+		return false
+	}
+	defer m.checkPassesPeer(time.Now())
+	if r := m.theRest(m.queues[0]); r.Size > 0 && m.Capacity <= smallDevice && m.oneIn(2) {
+		m.writeAndFree(m.allocFor(m.queues[0], r, nil))
+	} else {
+		m.checkTrim()
+	}
+	return true
+}
+
+func (m *machine) checkPassesPeer(start time.Time) {
+	if waited := time.Since(start); waited >= time.Second {
+		m.failf("a call has waited %v for a peer that was synchronized after the frees", waited)
+	}
 }
 
 // commitPeer leaves the peer no open command buffer, as it is about to stop.

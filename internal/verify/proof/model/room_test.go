@@ -66,8 +66,7 @@ func (m *machine) askForTheRest() bool {
 	if q == nil || other == nil || len(m.waiters) > 0 || m.Capacity > smallDevice {
 		return false
 	}
-	r := alloc.Request{Queue: q.Queue, Align: granule << m.IntN(5)}
-	r.Size = m.sure() - m.occupied(extentsOf(m.liveOf(true), nil)) - m.guaranteed() - m.hostShare() - m.between(2, 4)*granule
+	r := m.theRest(q)
 	if r.Size <= 0 {
 		return false
 	}
@@ -84,6 +83,12 @@ func (m *machine) askForTheRest() bool {
 		m.writeAndFree(m.allocFor(q, r, nil))
 	}
 	return true
+}
+
+// theRest returns a request for about the most that surely fits. Its size need not be positive.
+func (m *machine) theRest(q *queue) alloc.Request {
+	taken := m.occupied(extentsOf(m.liveOf(true), nil)) + m.guaranteed() + m.hostShare()
+	return alloc.Request{Queue: q.Queue, Align: granule << m.IntN(5), Size: m.sure() - taken - m.between(2, 4)*granule}
 }
 
 // freeBehindWork writes b and frees it. Either may be held back.

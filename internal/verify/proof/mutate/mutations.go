@@ -80,6 +80,10 @@ var mutations = []mutation{
 	{"a wait for a peer covers its later work", model, "alloc/order.go", " && q.peerWait.Number >= work.Number", ""},
 	{"a mark is recycled under a peer's wait", model, "alloc/order.go", "m.waiters.Add(peer.mirrorOf(q).track.Now())", ""},
 	{"a wait for a stopped peer is skipped", named + "Failure", "alloc/order.go", "if work.Done() {", "if work.Done() || peer.err != nil {"},
+	{"a free waits for a peer's work behind a later mark", model, "alloc/peer.go", "q.at(min(committed.Number, max(s.open, q.released)))", "committed"},
+	{"a free ignores a peer's hold that has ended", model, "alloc/peer.go", "max(s.open, q.released)", "s.open"},
+	{"a free ignores a peer's work since its last mark", model, "alloc/peer.go", "q.lastCut.Load() + 1", "q.lastCut.Load()"},
+	{"Close waits for a peer's later work", model, "alloc/peer.go", "nil, m.submittedWork())", "nil, q.committed())"},
 	{"Close does not wait for a peer", model, "alloc/close.go", "return m.drain(ctx)", "_ = m\n\t\t\treturn nil"},
 
 	// Timelines.
