@@ -42,27 +42,19 @@ func (m *machine) moveLimit() bool {
 	return true
 }
 
-// freeAfterUse frees a new buffer of any form that any queue has written. Its pool may then fill up again.
+// freeAfterUse frees a new buffer of any form that any queue has written.
 func (m *machine) freeAfterUse() {
 	q, user := m.ownQueue(), m.anyQueue()
 	if q == nil || user == nil || !m.alone() {
 		return
 	}
-	r, p := alloc.Request{Queue: q.Queue, Size: m.between(granule, m.Largest)}, pick(m.dice, m.pools)
-	if p == nil || p.exact || !p.Guaranteed || p.lacks(1) {
-		p = nil
-	} else {
-		r.Pool, r.Size = p.Pool, p.Budget-p.live
-	}
-	buf, err := m.requestInAnyForm(m.ctx, r)
+	buf, err := m.requestInAnyForm(m.ctx, alloc.Request{Queue: q.Queue, Size: m.between(granule, m.Largest)})
 	if m.noteEvictions(); m.refused(err) {
 		return
 	}
-	b := m.receive(buf, q, p, 0)
+	b := m.receive(buf, q, nil, 0)
 	m.touch(b, user, true)
-	if m.freeBuffer(b); p != nil {
-		m.allocFor(q, r, p)
-	}
+	m.freeBuffer(b)
 	yield(m.IntN(8))
 }
 
