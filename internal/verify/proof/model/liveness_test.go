@@ -61,7 +61,7 @@ func (m *machine) excuseAsker() {
 // roomy reports whether r could have new memory from the driver, whatever else is going on.
 func (m *machine) roomy(r alloc.Request) bool {
 	if r.Kind != alloc.DeviceLocal || m.Sim.MaxAddresses != 0 || m.Options.NoGrow || m.inspects() ||
-		len(m.waiters) > 0 || m.rival != nil || m.allocatesInOrder() {
+		len(m.waiters)+len(m.spares) > 0 || m.rival != nil || m.allocatesInOrder() {
 		return false
 	}
 	rounding := 2*granule + min(m.Capacity/16, 32*miB)

@@ -79,12 +79,15 @@ type machine struct {
 	sleepers  []*buffer // that fell asleep, and are not in buffers
 	saved     int64     // host bytes that hold their contents
 
+	sparePools []*alloc.Pool // that the pressure callback may put to sleep
+
 	mu             sync.Mutex
 	stalls         []func()
-	blocked        int       // ticks of the watchdog in this operation
-	asker          *queue    // whose request is running, until it turns out to be behind a stall itself
-	cache, evicted []*buffer // that the pressure callback may free, and has freed
-	pressed        int       // calls of the pressure callback
+	blocked        int            // ticks of the watchdog in this operation
+	asker          *queue         // whose request is running, until it turns out to be behind a stall itself
+	cache, evicted []*buffer      // that the pressure callback may free, and has freed
+	spares         []func() error // each gives up room that the program does not count as taken
+	pressed        int            // calls of the pressure callback
 }
 
 // A violation is a finding against the allocator. It unwinds the program as a panic.

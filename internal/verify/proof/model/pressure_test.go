@@ -2,12 +2,14 @@ package model
 
 import (
 	"context"
+	"errors"
 
 	"github.com/gpumem/gpumem/alloc"
 )
 
 var (
 	evictions        = expected("buffers freed by a pressure callback")
+	sparesOffered    = expected("graphs, guarantees and pools that a pressure callback may give up")
 	hopelessRequests = expected("requests that can never fit, checked to evict nothing")
 )
 
@@ -31,6 +33,9 @@ func (m *machine) cacheBuffer() bool {
 }
 
 func (m *machine) evict(ctx context.Context, _ *alloc.OutOfMemoryError) (retry bool) {
+	if m.giveUpSpare() {
+		return true
+	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.pressed++; len(m.cache) == 0 || ctx.Value(spareCache{}) != nil {
@@ -44,6 +49,86 @@ func (m *machine) evict(ctx context.Context, _ *alloc.OutOfMemoryError) (retry b
 	}
 	m.cache, m.evicted = m.cache[1:], append(m.evicted, b)
 	return true
+}
+
+// spareKinds take size bytes of room, which the callback can give up without freeing a buffer.
+// One that gets no room returns nil, as giving that up would be no progress.
+var spareKinds = []func(m *machine, size int64) (giveUp func() error){
+	func(m *machine, size int64) func() error {
+		ctx, cancel := m.briefly()
+		defer cancel()
+		p, err := m.a.NewPool(ctx, alloc.PoolOptions{Budget: size, Guaranteed: true})
+		if m.refused(err) {
+			return nil
+		}
+		return p.Close
+	},
+	func(m *machine, size int64) func() error {
+		if m.Sim.Unordered {
+			return nil
+		}
+		g := insistOn(m, m.scout.BeginCapture)
+		buf, err := m.a.Alloc(m.scout, size)
+		if m.refused(err) {
+			m.must(errors.Join(g.End(), g.Close()))
+			return nil
+		}
+		m.local.add(size)
+		m.must(errors.Join(m.a.Free(buf), g.End()))
+		m.local.remove(size)
+		return g.Close
+	},
+	func(m *machine, size int64) func() error {
+		if !m.paged() || m.Options.NoGrow || m.Sim.MaxAddresses != 0 {
+			return nil
+		}
+		p := insistOn(m, func() (*alloc.Pool, error) { return m.a.NewPool(m.ctx, alloc.PoolOptions{}) })
+		m.sparePools = append(m.sparePools, p)
+		buf, err := m.askForGrowable(m.ctx, alloc.Request{Queue: m.scout, Size: size, Pool: p})
+		if m.refused(err) {
+			return nil
+		}
+		m.local.add(buf.Size())
+		m.local.remove(buf.Size())
+		return func() error { return p.Sleep(m.ctx, alloc.DropContents) }
+	},
+}
+
+// fillWithSpares takes about size bytes in more parts than a request retries without progress.
+func (m *machine) fillWithSpares(size int64) {
+	const parts = 6
+	m.mendDrivers()
+	var spares []func() error
+	for range parts {
+		if giveUp := pick(m.dice, spareKinds)(m, max(size/parts, 1)); giveUp != nil {
+			spares = append(spares, giveUp)
+		}
+	}
+	m.logf("the callback may give up %d graphs, guarantees and pools", len(spares))
+	m.seen[sparesOffered] += int64(len(spares))
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.spares = spares
+}
+
+func (m *machine) dropSpares() {
+	for m.giveUpSpare() {
+	}
+	for _, p := range m.sparePools {
+		m.must(p.Close())
+	}
+	m.sparePools = nil
+}
+
+func (m *machine) giveUpSpare() bool {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if len(m.spares) == 0 {
+		return false
+	}
+	giveUp := m.spares[0]
+	m.spares, m.pressed = m.spares[1:], m.pressed+1
+	return giveUp() == nil // or else the next request will tell
 }
 
 func (m *machine) noteEvictions() {

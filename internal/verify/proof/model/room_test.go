@@ -60,7 +60,7 @@ func (m *machine) surelyFits(r alloc.Request) bool {
 
 // askForTheRest asks for about the most that surely fits. Some of that may have just
 // been freed, under unfinished work and in a form that the request cannot reuse, or behind
-// work that a worker has yet to submit.
+// work that a worker has yet to submit. Or the pressure callback has to give it up.
 func (m *machine) askForTheRest() bool {
 	q, other := m.ownQueue(), m.ownQueue()
 	if q == nil || other == nil || len(m.waiters) > 0 || m.Capacity > smallDevice {
@@ -70,7 +70,10 @@ func (m *machine) askForTheRest() bool {
 	if r.Size <= 0 {
 		return false
 	}
-	if buf, err := m.requestInAnyForm(m.ctx, alloc.Request{Queue: other.Queue, Size: m.between(1, r.Size)}); !m.refused(err) {
+	if cache, _ := m.cached(); len(cache) == 0 && m.trimFreesAll() && m.oneIn(2) {
+		m.fillWithSpares(r.Size)
+		defer m.dropSpares()
+	} else if buf, err := m.requestInAnyForm(m.ctx, alloc.Request{Queue: other.Queue, Size: m.between(1, r.Size)}); !m.refused(err) {
 		m.freeBehindWork(m.receive(buf, other, nil, 0))
 	}
 	if m.noteFaults() || len(m.held) == 0 {

@@ -154,7 +154,7 @@ var mutations = []mutation{
 	{"a request does not wait for an ordered free", model, "alloc/worker.go", "next.frees || ", ""},
 	{"a request does not wait for a worker's launches", model, "alloc/worker.go", " || t.obstacle() <= parkedFrees && next.hold.track.Watched()", ""},
 	{"a worker behind another passes for stuck", model, "alloc/event.go", " && q.stuckBehind(e.queue)", ""},
-	{"closing a graph is no progress", named + "ClosesGraphs", "alloc/pressure.go", "own.Claimed(), total.Live, total.Claimed()}", "0, total.Live, 0}"},
+	{"closing a graph is no progress", model, "alloc/pressure.go", "own.Claimed(), total.Live, total.Claimed()}", "0, total.Live, 0}"},
 	{"kinds compete for a fixed reserve", named + "FixedReserve", "alloc/gate.go", " || t.a.accounts[deviceAccount].Frozen()", ""},
 	{"staging ignores live host memory", named + "RoomThatIsLeft", "alloc/staging.go", "host.Most()-host.Live", "host.Most()"},
 	{"a piece is never made smaller", named + "FragmentedRoom", "alloc/staging.go", "!t.staging || t.requested <= least", "true"},
