@@ -95,7 +95,9 @@ func (m *machine) overlapOn(q *queue) bool {
 	if !m.encodeOn(q, b) {
 		return false
 	}
-	m.freeBuffer(b)
+	if m.freeBuffer(b); m.oneIn(2) { // a mark from before the held work, of which a peer learns nothing
+		m.tolerate(insistOn(m, q.Record).Close())
+	}
 	if m.settle(); q.a == m.a && m.oneIn(3) {
 		m.beginCaptureOn(q)
 	} else {
