@@ -18,6 +18,9 @@
 //
 //   - a call that should not wait lets time pass, or any call never returns;
 //   - a request with room is refused, or waits for another queue;
+//   - a request is refused room that a worker or the pressure callback is about to make;
+//   - a limit is refused, but set once all work has finished and after a Trim;
+//   - a call waits for a peer that was synchronized after the frees;
 //   - a request for more than the limits leave waits for a stalled queue;
 //   - a request that can never fit calls the pressure callback;
 //   - a refusal names another limit than the one that live bytes would pass;
@@ -29,7 +32,7 @@
 //   - the Close of a queue drops an ordered allocation that has room;
 //   - a signal comes later than a Synchronize of its queue;
 //   - a waiter is overtaken, misses room, or outlives its context, pool or queue;
-//   - a guarantee is not kept;
+//   - a guarantee is not kept, even halfway through the sleep or wake of another pool;
 //   - an empty allocator cannot use all its memory, even after a failed sleep, or keeps
 //     native objects.
 //
