@@ -84,7 +84,7 @@ func (m *machine) shrink() bool {
 	// Nobody else can have what is cut off under a hold, so it can be had back.
 	regrows := !b.owner.closed && m.alone() && m.oneIn(2)
 	if regrows {
-		_, undo := m.guaranteeTheRest()
+		_, undo := m.guaranteeTheRest(m.local.live)
 		defer undo()
 		defer insistOn(m, b.owner.Hold)()
 	}
@@ -105,10 +105,10 @@ func (m *machine) shrink() bool {
 }
 
 // guaranteeTheRest tries to leave little room, so that bytes which count twice are missed. The pool may be nil.
-func (m *machine) guaranteeTheRest() (_ *pool, undo func()) {
+func (m *machine) guaranteeTheRest(taken int64) (_ *pool, undo func()) {
 	ctx, cancel := m.briefly()
 	defer cancel()
-	opts := alloc.PoolOptions{Budget: max(1, m.Capacity-m.local.live-m.guaranteed()-4*granule), Guaranteed: true}
+	opts := alloc.PoolOptions{Budget: max(1, m.Capacity-taken-m.guaranteed()-4*granule), Guaranteed: true}
 	p, err := m.a.NewPool(context.WithValue(ctx, spareCache{}, true), opts)
 	if m.refused(err) {
 		return nil, func() {}

@@ -42,9 +42,12 @@ func (m *machine) moveLimit() bool {
 	return true
 }
 
-// freeAfterUse frees a new buffer of any form that any queue has written.
+// freeAfterUse frees a new buffer of any form that a peer, or else any queue, has written.
 func (m *machine) freeAfterUse() {
 	q, user := m.ownQueue(), m.anyQueue()
+	if i := slices.IndexFunc(m.queues, func(q *queue) bool { return q.a != m.a && q.running() }); i >= 0 {
+		user = m.queues[i]
+	}
 	if q == nil || user == nil || !m.alone() {
 		return
 	}

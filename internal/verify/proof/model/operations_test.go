@@ -56,7 +56,7 @@ var everything = weighted(eachExpected([]operation{
 	{"share", 3, (*machine).shareBuffer, mayWait},
 	{"sleep", 3, (*machine).sleep, mayWait},
 	{"sleep with graphs", 8, (*machine).sleepWithGraphs, mayWait},
-	{"sleep in parts", 4, (*machine).sleepInParts, mayWait},
+	{"sleep in parts", 16, (*machine).sleepInParts, mayWait},
 	{"import", 2, (*machine).importMemory, mayWait},
 	{"unmap import", 2, (*machine).unmapImport, mayWait},
 	{"wait for room", 10, (*machine).startWaiter, mayWait},

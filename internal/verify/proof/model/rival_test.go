@@ -51,7 +51,7 @@ func (m *machine) contestShift(shift func(context.Context) error) error {
 	if m.inspects() || m.a.Info().PageSize == 0 || m.Options.NoGrow {
 		return shift(m.ctx)
 	}
-	p, undo := m.guaranteeTheRest()
+	p, undo := m.guaranteeTheRest(m.occupied(extentsOf(m.liveOf(true), nil)))
 	defer undo()
 	if p == nil || p.Budget < granule {
 		return shift(m.ctx)

@@ -61,7 +61,7 @@ func (m *machine) sleep() bool { return m.sleepOf(pick(m.dice, []*pool{nil, pick
 // sleepInParts fills a new guarantee with one buffer that is too large to sleep or wake in one part.
 func (m *machine) sleepInParts() bool {
 	q, open := m.ownQueue(), len(m.pools)
-	if q == nil || open == maxPools || m.Capacity <= smallDevice || m.Capacity > 8*partSize || !m.paged() || m.Options.NoGrow {
+	if q == nil || open == maxPools || m.movableLimit() != 8*partSize || m.Capacity < 4*partSize || !m.paged() || m.Options.NoGrow {
 		return false
 	}
 	if m.openPool(alloc.PoolOptions{Budget: roundUp(m.between(2*partSize, 3*partSize)), Guaranteed: true}); len(m.pools) == open {
@@ -71,7 +71,10 @@ func (m *machine) sleepInParts() bool {
 	if buf, err := m.askForGrowable(m.ctx, alloc.Request{Queue: q.Queue, Size: p.Budget, Pool: p.Pool}); !m.refused(err) {
 		m.receive(buf, q, p, granule)
 	}
-	return m.sleepOf(p)
+	if m.sleepOf(p); !p.closed && len(m.held) == 0 {
+		m.emptyPool(p, true)
+	}
+	return true
 }
 
 // sleepOf puts p, or else the allocator, to sleep, goes on with the rest, and wakes it.
