@@ -27,10 +27,11 @@ func (m *machine) moveLimit() bool {
 	if m.Capacity == limit || m.oneIn(4) {
 		limit = max(m.between(limit/3/miB, limit/miB)*miB, m.leastLimit())
 	}
-	if len(m.pools) < maxPools && m.oneIn(2) {
+	if m.Faults && len(m.pools) < maxPools && m.oneIn(2) {
 		m.openPool(alloc.PoolOptions{Budget: 2 * granule, Guaranteed: true})
 	}
-	if m.guaranteed() > 0 && m.oneIn(2) { // the guarantees need the room of a buffer that still has work
+	if m.guaranteed() > 0 && m.alone() && m.oneIn(2) { // the guarantees need the room of a buffer that still has work
+		defer m.setLimit(m.Capacity)
 		m.freeAfterUse()
 		needed := m.occupied(extentsOf(m.liveOf(true), nil)) + m.guaranteed() + m.hostShare()
 		limit = min(max(roundUp(needed)+m.between(0, 2)*miB, m.movableLimit()/3, m.leastLimit()), m.Capacity)
@@ -48,7 +49,7 @@ func (m *machine) freeAfterUse() {
 	if i := slices.IndexFunc(m.queues, func(q *queue) bool { return q.a != m.a && q.running() }); i >= 0 {
 		user = m.queues[i]
 	}
-	if q == nil || user == nil || !m.alone() {
+	if q == nil || user == nil {
 		return
 	}
 	buf, err := m.requestInAnyForm(m.ctx, alloc.Request{Queue: q.Queue, Size: m.between(granule, m.Largest)})
