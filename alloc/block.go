@@ -47,6 +47,7 @@ type extraState struct {
 	freedFrom *Pool
 	busyPages int64 // what that pool counts of a growable buffer that is not parked
 	kept      bool  // a Grow is about to take it back
+	unsettled bool  // a ticket has ended meanwhile
 	staged    bool  // it was a piece of an upload
 
 	loan             // zero unless a capture allocated it from its scratch

@@ -186,8 +186,10 @@ func (g *growGoal) supply(t *attempt) (b *block, err error) {
 func (g *growGoal) putBack(t *attempt, b *block) {
 	bufferGoal{}.putBack(t, b)
 	for _, x := range g.tails {
-		x.kept = false
-		t.a.settle(x.block)
+		if x.kept = false; x.unsettled { // or else the request would announce room to itself
+			x.unsettled = false
+			t.a.settle(x.block)
+		}
 	}
 	g.tails = nil
 }

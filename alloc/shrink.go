@@ -111,7 +111,7 @@ func (a *Allocator) takeBackTails(b *block, tails []*extra, size int64) {
 			}
 			h.Widen(b, more)
 		}
-		x.kept = false
+		x.kept, x.unsettled = false, false
 		a.settle(tail)
 	}
 }

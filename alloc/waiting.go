@@ -14,7 +14,9 @@ import (
 
 // TicketEnded implements [progress.Listener].
 func (x *extra) TicketEnded() {
-	if !isLive(x.block) && !x.kept {
+	if x.kept {
+		x.unsettled = true
+	} else if !isLive(x.block) {
 		ownerOf(x.block).a.settle(x.block)
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/alloc/alloctest"
 	"github.com/gpumem/gpumem/internal/verify/rig"
 )
 
@@ -264,5 +265,23 @@ func TestWaitingForABudgetIsNotOvertakenBehindADriverCall(t *testing.T) {
 		r.OK(bystander.Err())
 		assert.True(t, second.Blocked(), "it has overtaken the first")
 		assert.NoError(t, first.Err())
+	})
+}
+
+func TestLivenessGrowWithATailMissesNoRoom(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		g, err := r.NewGrowable(r.Patient(), alloc.Request{Queue: r.Q1, Size: 16 * mib}, 64*mib)
+		r.OK(err)
+		busy, other := r.Take(r.Q2, 24*mib), r.Buffer(nil, 24*mib)
+		r.Kernel(r.Q1, g.Buffer(), alloctest.Write, 1)
+		r.Stall(r.Q1)
+		r.Stall(r.Q2)
+		r.OK(errors.Join(r.Free(busy), g.Shrink(r.Patient(), 8*mib)))
+		growing := rig.Start(func() error { return g.Grow(r.Patient(), 32*mib) })
+		assert.True(t, growing.Blocked())
+		start := time.Now()
+		r.Drop(other)
+		assert.NoError(t, growing.Err())
+		assert.Zero(t, time.Since(start))
 	})
 }
