@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"time"
 
 	"github.com/gpumem/gpumem/internal/core/ledger"
 	"github.com/gpumem/gpumem/internal/core/progress"
@@ -83,9 +84,9 @@ type attempt struct {
 	fault error
 	// horizon has the work that was submitted when the request last looked. It bounds
 	// the waits while other goroutines go on freeing.
-	horizon       progress.Tickets
-	awaitedChunks bool // it has waited once to replace an empty chunk
-	workerWait    workerWait
+	horizon          progress.Tickets
+	awaitedChunks    bool // it has waited once to replace an empty chunk
+	waitedForWorkers time.Duration
 }
 
 // efforts bound what a request does to get at freed memory. They start afresh when
@@ -97,6 +98,7 @@ type efforts struct {
 	chained  int    // how often its queue was put behind others
 	flushed  bool   // it has had its queue's batch committed
 	catchUp  uint64 // it waits for the held-back tasks before this arrival; 0 until it first looks
+	worker   *Queue // its own, for which it does not wait
 }
 
 // A round is one pass through the remedies.

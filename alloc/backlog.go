@@ -49,12 +49,11 @@ type backlog struct {
 	owed    []ticket // the prior work of those tasks
 	resumed uint64   // counts the failures that have ended
 
-	watchers line     // the requests that wait for the worker
-	request  *attempt // the worker's own, while that sleeps
-	worker   string   // its goroutine, once it has run a function of the program's
-	closing  bool     // Close is waiting for the worker
-	cancel   context.CancelCauseFunc
-	stopped  chan struct{}
+	request *attempt // the worker's own, while that sleeps
+	worker  string   // its goroutine, once it has run a function of the program's
+	closing bool     // Close is waiting for the worker
+	cancel  context.CancelCauseFunc
+	stopped chan struct{}
 }
 
 func (l *backlog) empty() bool { return l.first == nil }
@@ -217,11 +216,12 @@ func (q *Queue) work(ctx context.Context) {
 				t.skip(err)
 			}
 		}
+		gave := t.givesBack()
 		if t.hold.end(); t.done != nil {
 			close(t.done)
 		}
 		l.first, t.next = t.next, nil
-		q.wakeWatchers()
+		a.wakeWatchers(t, gave)
 	}
 	l.last = nil
 	a.queues.working = slices.DeleteFunc(a.queues.working, func(other *Queue) bool { return other == q })

@@ -235,9 +235,9 @@ func (a *Allocator) errand(ctx context.Context) *attempt {
 
 // wakeOn says what else ends a sleep.
 type wakeOn struct {
-	room   bool   // an announcement
-	timer  bool   // recheckInterval
-	worker *Queue // if not nil, when its worker has caught up
+	room    bool // an announcement
+	timer   bool // recheckInterval
+	workers bool // see awaitWorkers
 }
 
 // sleep is the one place where a request waits. It ends, and starts a new round,
@@ -252,10 +252,10 @@ func (t *attempt) sleep(work progress.Tickets, on wakeOn) error {
 	if t.pool != nil {
 		watched = append(watched, &t.pool.sleepers)
 	}
-	if on.worker != nil {
-		watched = append(watched, &on.worker.backlog.watchers)
+	if on.workers {
+		watched = append(watched, &a.queues.watchers)
 	}
-	if on.room && t.headsLines() && (!t.wait || t.withinBudget()) {
+	if on.room && t.headsLines() && t.withinBudget() {
 		watched = append(watched, &c.sleepers)
 		// The round may have begun before this request was first, or within budget.
 		if t.outdated() || !t.polled && t.obstacle() == noFreeBlock {
@@ -279,9 +279,9 @@ func (t *attempt) sleep(work progress.Tickets, on wakeOn) error {
 	if q := t.ownWorker(); q != nil {
 		q.backlog.request = t
 		defer func() { q.backlog.request = nil }()
-		q.wakeWatchers()
+		a.wakeWatchers(q.backlog.first, false)
 	}
-	if on.worker == nil { // that wait has a bound of its own
+	if !on.workers { // that wait has a bound of its own
 		t.place.waited.start()
 	}
 	t.awaitAny(asleep, work)

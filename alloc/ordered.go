@@ -52,7 +52,9 @@ func (a *Allocator) AllocOrdered(r Request, o Order) (Buffer, error) {
 			return err
 		}
 		// Allocating touches no buffer, so the frees behind it may make its room.
+		gave := commit.givesBack()
 		commit.hold.end()
+		a.wakeWatchers(commit, gave)
 		if d.wait {
 			d.untilClosed = ctx
 		}

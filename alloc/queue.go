@@ -63,6 +63,7 @@ type Queue struct {
 type queueSet struct {
 	all      []*Queue
 	working  []*Queue           // those that have a backlog
+	watchers line               // the requests that wait for their workers
 	byNative map[uintptr]*Queue // the open ones
 	opened   int
 }

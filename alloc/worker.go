@@ -12,48 +12,31 @@ import (
 // memory or submit the work on freed memory. It does so only for a while, as they run functions
 // of the program's, which may need the request to return.
 
-// A workerWait is what a request has spent on that. Frees that do not help may end each
-// sleep at once, so its rounds count too, and in the end it no longer wakes for them.
-type workerWait struct {
-	began  time.Time // by ownTime
-	sleeps int
-	spent  bool
-}
-
-// awaitWorkers sleeps until one worker has caught up, or room has appeared.
+// awaitWorkers sleeps until a task has given something back, or no worker can go on. It does
+// not wake for other room, as frees that do not help would keep it from ever sleeping.
 func (t *attempt) awaitWorkers() (bool, error) {
-	a, w := t.a, &t.workerWait
-	if t.optional || w.spent || t.hopeless() {
+	a := t.a
+	if t.optional || t.waitedForWorkers >= patience || t.hopeless() {
 		return false, nil
 	}
 	if t.catchUp == 0 {
 		a.arrivals++
-		t.catchUp = a.arrivals
+		t.catchUp, t.worker = a.arrivals, t.ownWorker()
 	}
 	// The worker that helps may be waiting for another, so any that can go on is worth the wait.
-	own := t.ownWorker()
-	behind := func(q *Queue) bool { return q != own && t.isAheadOf(q) }
-	i := slices.IndexFunc(a.queues.working, behind)
-	if i < 0 || !slices.ContainsFunc(a.queues.working, func(q *Queue) bool { return q != own && t.gainsFrom(q) }) || t.inCallback() {
+	if !slices.ContainsFunc(a.queues.working, t.isAheadOf) || !slices.ContainsFunc(a.queues.working, t.gainsFrom) || t.inCallback() {
 		return false, nil
 	}
-	if w.sleeps++; w.sleeps == 1 {
-		w.began = t.ownTime()
-	}
-	if w.spent = t.ownTime().Sub(w.began) >= patience; !w.spent {
-		t.efforts = efforts{catchUp: t.catchUp}
-		return true, t.sleep(nil, wakeOn{room: w.sleeps <= maxWakeUps, timer: true, worker: a.queues.working[i]})
-	}
+	began := time.Now()
+	err := t.sleep(nil, wakeOn{workers: true, timer: true})
+	t.waitedForWorkers += time.Since(began)
 	for _, q := range a.queues.working {
-		if behind(q) {
+		if t.waitedForWorkers >= patience && t.isAheadOf(q) {
 			q.backlog.first.slow = true
 		}
 	}
-	return false, nil
+	return true, err
 }
-
-// ownTime is a clock that stands still while the request waits for anything but the workers.
-func (t *attempt) ownTime() time.Time { return time.Now().Add(-t.place.waited.read()) }
 
 // ownWorker returns the queue whose worker has made the request, or nil.
 func (t *attempt) ownWorker() *Queue {
@@ -68,7 +51,7 @@ func (t *attempt) ownWorker() *Queue {
 // isAheadOf reports whether the worker of q has yet to catch up with the request, and can go on.
 func (t *attempt) isAheadOf(q *Queue) bool {
 	l := &q.backlog
-	if l.empty() || l.first.arrival >= t.catchUp || l.first.slow || l.request != nil && l.request.place.wake != nil {
+	if q == t.worker || l.empty() || l.first.arrival >= t.catchUp || l.first.slow || l.request != nil && l.request.place.wake != nil {
 		return false
 	}
 	return !l.stopsAt(l.first) && (l.failure != nil || !slices.ContainsFunc(l.first.follows, isOpen))
@@ -82,8 +65,8 @@ func (l *backlog) stopsAt(t *task) bool {
 // gainsFrom reports whether q has a task that may make room for the request, ahead of any unreached point.
 func (t *attempt) gainsFrom(q *Queue) bool {
 	l, parked := &q.backlog, t.obstacle() <= parkedFrees && t.a.total.Parked > 0
-	for next := l.first; next != nil && next.arrival < t.catchUp && !next.slow && !l.stopsAt(next); next = next.next {
-		if parked && (next.hold.track.Watched() || next.launchesGraph) || t.gainsFromFreeOf(next.frees) {
+	for next := l.first; q != t.worker && next != nil && next.arrival < t.catchUp && !next.slow && !l.stopsAt(next); next = next.next {
+		if parked && next.parksMemory() || t.gainsFromFreeOf(next.frees) {
 			return true
 		}
 	}
@@ -100,10 +83,18 @@ func (t *attempt) gainsFromFreeOf(buf Buffer) bool {
 	return (buf.Kind() == DeviceLocal) == (t.heap.kind == DeviceLocal) || t.a.total.Limit != 0 || t.a.info.Unified
 }
 
-// wakeWatchers must follow any change that may stop the worker.
-func (q *Queue) wakeWatchers() {
-	for _, t := range q.backlog.watchers {
-		if !t.isAheadOf(q) {
+// givesBack reports whether the end of t may make room.
+func (t *task) givesBack() bool { return t.frees.block != nil || t.parksMemory() }
+
+func (t *task) parksMemory() bool { return t.hold.track.Watched() || t.launchesGraph }
+
+// wakeWatchers is told when a task has ended, or its request begins to wait.
+func (a *Allocator) wakeWatchers(about *task, gaveBack bool) {
+	for _, t := range a.queues.watchers {
+		if gaveBack && about.arrival < t.catchUp {
+			t.efforts = efforts{catchUp: t.catchUp, worker: t.worker}
+			t.wakeUp()
+		} else if !slices.ContainsFunc(a.queues.working, t.isAheadOf) {
 			t.wakeUp()
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
@@ -187,5 +188,69 @@ func TestCallbackIsAskedAgainWhileItClosesGraphsOrGuarantees(t *testing.T) {
 				})
 			})
 		}
+	}
+}
+
+func TestCallbackEvictsOftenWithFreeOrderedBesideABusyWorker(t *testing.T) {
+	for name, each := range map[string]time.Duration{"plain": 0, "written back": 100 * time.Microsecond} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+				var cache []alloc.Buffer
+				for range 32 {
+					cache = append(cache, r.Buffer(r.Q1, 2*mib))
+				}
+				evicted := 0
+				r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+					if evicted == len(cache) {
+						return false
+					}
+					if evicted++; each > 0 {
+						keepBusy(r, r.Q1, 1, each)
+					}
+					return r.FreeOrdered(r.Q1, cache[evicted-1], alloc.Order{}) == nil
+				})
+				keepBusy(r, r.Q2, 1000, time.Millisecond) // unrelated: it frees nothing
+				start := time.Now()
+				assert.NoError(t, rig.ErrOf(r.Alloc(r.Q1, 64*mib)))
+				assert.Less(t, time.Since(start), 20*time.Millisecond, "evicted %d", evicted)
+			})
+		})
+	}
+}
+
+// The first four evictions satisfy the ledger but empty only one chunk, and the fifth empties another.
+func TestCallbackEvictsWithFreeOrderedBesideASlowDriver(t *testing.T) {
+	for name, delay := range map[string]func(*rig.Rig){
+		"no delay": func(*rig.Rig) {},
+		"slow release": func(r *rig.Rig) { // on CUDA and HIP it waits for the whole device
+			r.Sim.SetHook(func(method string) error {
+				if method == "FreeChunk" {
+					time.Sleep(250 * time.Millisecond)
+				}
+				return nil
+			})
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Setup{Sim: alloctest.SimOptions{Memory: 1025 * mib}}.Paged(false), func(t *testing.T, r *rig.Rig) {
+				var cache []alloc.Buffer
+				for range 64 {
+					cache = append(cache, r.Take(r.Q1, 16*mib))
+				}
+				cache[3], cache[4] = cache[4], cache[3]
+				evicted := 0
+				r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+					if evicted == len(cache) {
+						return false
+					}
+					evicted++
+					keepBusy(r, r.Q1, 1, time.Millisecond)
+					return r.FreeOrdered(r.Q1, cache[evicted-1], alloc.Order{}) == nil
+				})
+				delay(r)
+				assert.NoError(t, rig.ErrOf(r.Alloc(r.Q1, 64*mib)))
+				assert.Equal(t, 5, evicted)
+			})
+		})
 	}
 }

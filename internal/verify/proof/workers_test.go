@@ -97,22 +97,6 @@ func TestLivenessRequestGivesUpOnWorkThatNeedsTheProgram(t *testing.T) {
 	})
 }
 
-func TestCallbackEvictsWithFreeOrdered(t *testing.T) {
-	rig.EachSim(t, rig.Limited(256*mib), func(t *testing.T, r *rig.Rig) {
-		var cache []alloc.Buffer
-		for range 8 {
-			cache = append(cache, r.Buffer(r.Q1, 32*mib))
-		}
-		evicted := 0
-		r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
-			evicted++
-			return r.FreeOrdered(r.Q1, cache[evicted-1], alloc.Order{}) == nil
-		})
-		assert.NoError(t, rig.ErrOf(r.Alloc(r.Q1, 32*mib)))
-		assert.Equal(t, 1, evicted)
-	})
-}
-
 func TestLivenessOrderedAllocationsDoNotWaitForEachOthersWorker(t *testing.T) {
 	rig.EachSim(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
 		line, start := r.NewTimeline(), time.Now()
@@ -236,18 +220,6 @@ func TestLivenessRequestWaitsForAWorkerWhosePointHasFailed(t *testing.T) {
 			})
 		})
 	}
-}
-
-// Each round of such a Grow puts the tail back, which announces room.
-func TestLivenessRoomThatDoesNotHelpDoesNotProlongTheWaitForWorkers(t *testing.T) {
-	rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
-		g, err := r.NewGrowable(r.Patient(), alloc.Request{Queue: r.Q1, Size: 16 * mib}, 64*mib)
-		r.OK(err)
-		other := r.Buffer(r.Q1, 48*mib)
-		keepBusy(r, r.Q1, 1, 10*time.Second)
-		r.OK(errors.Join(r.Free(other), g.Shrink(r.Patient(), 8*mib)))
-		assert.ErrorIs(t, g.Grow(r.Patient(), 32*mib), alloc.ErrOutOfMemory)
-	})
 }
 
 func TestLivenessFreesOfOthersDoNotProlongTheWaitForWorkers(t *testing.T) {

@@ -152,7 +152,7 @@ var mutations = []mutation{
 	{"evicting another kind is no progress", named + "AnyKindMakesRoom", "alloc/pressure.go", "total.Live, total.Claimed()}", "0, 0}"},
 	{"a request does not wait for a worker", model, "alloc/remedy.go", "{liveBuffers, (*attempt).awaitWorkers},", ""},
 	{"a request does not wait for an ordered free", model, "alloc/worker.go", " || t.gainsFromFreeOf(next.frees)", ""},
-	{"a request does not wait for a worker's launches", model, "alloc/worker.go", "next.hold.track.Watched() || ", ""},
+	{"a request does not wait for a worker's launches", model, "alloc/worker.go", "t.hold.track.Watched() || ", ""},
 	{"a worker behind another passes for stuck", model, "alloc/worker.go", "!next.slow && ", "!next.slow && len(next.follows) == 0 && "},
 	{"closing a graph is no progress", model, "alloc/pressure.go", "own.Claimed(), total.Live, total.Claimed()}", "0, total.Live, 0}"},
 	{"kinds compete for a fixed reserve", named + "FixedReserve", "alloc/gate.go", " || t.a.accounts[deviceAccount].Frozen()", ""},
