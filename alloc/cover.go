@@ -25,7 +25,7 @@ func newCover(naps []*nap) *cover {
 		size, start := s.Heap.PageSize, int64(space.Addr(n.block)-s.Addr)
 		for i := start / size; i*size < start+n.size; i++ {
 			page, bytes := s.Pages()[i], min((i+1)*size, start+n.size)-max(i*size, start)
-			if page.InUse() {
+			if page.InUse() || page.Counts() && isKept(page.Backing()) {
 				c.taken[p] += bytes
 			} else {
 				c.ahead[page.Addr()] = append(c.ahead[page.Addr()], poolBytes{p, bytes})
@@ -33,6 +33,16 @@ func newCover(naps []*nap) *cover {
 		}
 	}
 	return c
+}
+
+// isKept reports whether work that is not submitted keeps the idle backing m where it is.
+func isKept(m *backing) bool {
+	for work := range m.Work() {
+		if !work.Done() && !work.Awaitable() {
+			return true
+		}
+	}
+	return false
 }
 
 // take notes that the wake takes the page at addr.

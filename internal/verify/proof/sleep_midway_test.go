@@ -142,3 +142,16 @@ func TestCallbacksOfTwoWakesSleepEachOthersAllocator(t *testing.T) {
 		assert.ErrorIs(t, errors.Join(slept[:]...), alloc.ErrInvalid)
 	})
 }
+
+func TestWakeFitsWhileABatchKeepsAPageOfAGuarantee(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		neighbour := r.Buffer(r.Q1, mib)
+		r.Request(alloc.Request{Queue: r.Q2, Size: 3 * mib, Pool: r.Guarantee(3 * mib)})
+		r.Buffer(r.Q2, 60*mib)
+		r.OK(r.Q1.BeginBatch(nil))
+		r.Drop(neighbour)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		assert.NoError(t, r.Wake(r.Patient()))
+		r.OK(r.Q1.EndBatch())
+	})
+}
