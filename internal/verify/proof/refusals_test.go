@@ -285,3 +285,21 @@ func TestLivenessFullDeviceWaitsForTheWorkThatAMovedPageCarries(t *testing.T) {
 		require.NoError(t, rig.ErrOf(r.Alloc(r.Q1, mib)))
 	})
 }
+
+func TestLivenessRequestBesideAFragmentedGuaranteeWaitsForAGapThatSavesAPage(t *testing.T) {
+	servedOnceWorkEnds(t, alloc.Request{Size: 5 * mib}, func(r *rig.Rig) {
+		p := r.Guarantee(24 * mib)
+		var own, idle []alloc.Buffer
+		for range 24 {
+			own = append(own, r.Request(alloc.Request{Queue: r.Q1, Size: mib, Pool: p}))
+		}
+		for range 3 {
+			idle = append(idle, r.Buffer(r.Q1, 2*mib))
+		}
+		others := r.TakeAll(r.Q2, mib)
+		for i := 0; i < len(own); i += 2 {
+			r.Drop(own[i]) // half of each page
+		}
+		r.Drop(idle[0], idle[2], others[len(others)-1])
+	})
+}

@@ -27,11 +27,10 @@ func (m *machine) moveLimit() bool {
 	if m.Capacity == limit || m.oneIn(4) {
 		limit = max(m.between(limit/3/miB, limit/miB)*miB, m.leastLimit())
 	}
-	if m.Faults && len(m.pools) < maxPools && m.oneIn(2) {
+	if len(m.pools) < maxPools && m.oneIn(2) {
 		m.openPool(alloc.PoolOptions{Budget: 2 * granule, Guaranteed: true})
 	}
-	if m.guaranteed() > 0 && m.alone() && m.oneIn(2) { // the guarantees need the room of a buffer that still has work
-		defer m.setLimit(m.Capacity)
+	if m.guaranteed() > 0 && m.oneIn(2) { // the guarantees need the room of a buffer that still has work
 		m.freeAfterUse()
 		needed := m.occupied(extentsOf(m.liveOf(true), nil)) + m.guaranteed() + m.hostShare()
 		limit = min(max(roundUp(needed)+m.between(0, 2)*miB, m.movableLimit()/3, m.leastLimit()), m.Capacity)
