@@ -327,17 +327,20 @@ func (q *Queue) Synchronize(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if err = e.wait(ctx); err == nil {
-		defer a.rebalanceResidency()
-		return errors.Join(a.releaseImports(ctx), a.tidy())
-	} else if !e.recorded() || e.err == nil || a.err != nil {
-		return err
+	if err = e.wait(ctx); err != nil {
+		if !e.recorded() || e.err == nil || a.err != nil {
+			return err
+		}
+		// What was submitted before the failure has to finish first.
+		if err = a.await(ctx, q.taker.Now()); err == nil {
+			err = q.resume(ctx, e)
+		}
+		if err != nil {
+			return errors.Join(e.err, err)
+		}
 	}
-	// What was submitted before the failure has to finish first.
-	if err = a.await(ctx, q.taker.Now()); err == nil {
-		err = q.resume(ctx, e)
-	}
-	if err != nil {
+	defer a.rebalanceResidency()
+	if err := errors.Join(a.releaseImports(ctx), a.tidy()); err != nil {
 		return errors.Join(e.err, err)
 	}
 	return e.err

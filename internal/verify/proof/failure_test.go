@@ -348,3 +348,14 @@ func TestFailureOfATimelineEndsAWaitForSeveralPoints(t *testing.T) {
 		})
 	}
 }
+
+func TestFailureThatSynchronizeReportsLeavesNoImportWithTheDriver(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		file, err := r.Import(r.Q1, make([]byte, mib))
+		line := r.NewTimeline()
+		r.OK(errors.Join(err, r.Q1.WaitFor(line.At(1)), r.Q1.Copy(r.Buffer(r.Q1, mib), file), r.Free(file)))
+		line.Fail(rig.ErrInjected)
+		require.ErrorIs(t, r.Q1.Synchronize(r.Patient()), rig.ErrInjected)
+		assert.Zero(t, r.Stats().Host.Reserved)
+	})
+}

@@ -1,6 +1,10 @@
 package model
 
-import "github.com/gpumem/gpumem/alloc"
+import (
+	"errors"
+
+	"github.com/gpumem/gpumem/alloc"
+)
 
 // unmapImport does what the program must before it unmaps imported memory, beside a
 // trim. The driver must have let go of it by then.
@@ -14,11 +18,19 @@ func (m *machine) unmapImport() bool {
 		return true
 	}
 	m.freeBuffer(m.receive(buf, q, nil, 0))
+	hungUp := errors.New("the client has hung up")
+	if !m.Faults && m.oneIn(2) {
+		line := m.a.NewTimeline()
+		line.Fail(hungUp)
+		m.tolerate(q.WaitFor(line.At(1)))
+	}
 	m.dev.yielding.Store(true)
 	trimmed := make(chan error, 1)
 	go func() { trimmed <- m.a.Trim(m.ctx) }()
 	yield(m.IntN(32))
-	err = q.Synchronize(m.ctx)
+	if err = q.Synchronize(m.ctx); errors.Is(err, hungUp) {
+		err = nil
+	}
 	if held := m.dev.backingOf(extent{buf.Addr(), buf.Addr() + 1}); held.size() > 0 && err == nil {
 		m.failf("the driver still has an import after Synchronize")
 	}

@@ -154,6 +154,8 @@ var mutations = []mutation{
 	{"a request does not wait for an ordered free", model, "alloc/worker.go", " || t.gainsFromFreeOf(next.frees)", ""},
 	{"a request does not wait for a worker's launches", model, "alloc/worker.go", "t.hold.track.Watched() || ", ""},
 	{"a worker behind another passes for stuck", model, "alloc/worker.go", "!next.slow && ", "!next.slow && len(next.follows) == 0 && "},
+	{"a Synchronize that reports a failure keeps imports", model, "alloc/queue.go", "err = q.resume(ctx, e)", "return errors.Join(e.err, q.resume(ctx, e))"},
+	{"a request gives up on a gap that saves a page", named + "GapThatSavesAPage", "alloc/shortage.go", "gain+h.IdleBytes() >= least &&", "false &&"},
 	{"closing a graph is no progress", model, "alloc/pressure.go", "own.Claimed(), total.Live, total.Claimed()}", "0, total.Live, 0}"},
 	{"kinds compete for a fixed reserve", named + "FixedReserve", "alloc/gate.go", " || t.a.accounts[deviceAccount].Frozen()", ""},
 	{"staging ignores live host memory", named + "RoomThatIsLeft", "alloc/staging.go", "host.Most()-host.Live", "host.Most()"},
