@@ -162,7 +162,7 @@ func (t *attempt) mayBeServed(o *space.Outlook[owner]) bool {
 	if c.Frozen() && t.heap.PageSize != 0 && finished+gain >= least {
 		return true
 	}
-	if sharesPages && t.lacking > 0 && t.mayMovePages(o, least) {
+	if sharesPages && t.mayMovePages(o, least) {
 		return true // moving pages needs no room
 	}
 	// The queue's own work is no obstacle to it, except behind a debug check.
@@ -170,12 +170,16 @@ func (t *attempt) mayBeServed(o *space.Outlook[owner]) bool {
 	return o.Run(&t.heap.Heap, t.heap.waiting.All()) != nil || other != nil && o.Run(&other.Heap, other.waiting.All()) != nil
 }
 
-// mayMovePages reports whether the usable work in o may leave the heap the idle pages that the
-// request lacks, or at least those that it would need in a gap between live buffers.
+// mayMovePages reports whether the usable work in o frees the pages that the request lacks, or
+// may leave it another place that needs no more than the heap's idle pages.
 func (t *attempt) mayMovePages(o *space.Outlook[owner], least int64) bool {
 	h := t.heap
-	gain := o.Backings(&h.Heap, h.waiting.All(), t.lacking, true)
-	return gain >= t.lacking || gain+h.IdleBytes() >= least && o.SavesPage(&h.Heap, h.waiting.All())
+	gain := o.Backings(&h.Heap, h.waiting.All(), maxSize, true)
+	if t.lacking > 0 && gain >= t.lacking {
+		return true
+	}
+	idle := h.finishedPages() + o.Backings(&h.Heap, h.waiting.All(), maxSize, false)
+	return idle >= least && (gain > 0 || o.SavesPage(&h.Heap, h.waiting.All()))
 }
 
 // orderBehindOthers has the queue wait, on the device, for the other queues whose
