@@ -89,7 +89,12 @@ func (a *Allocator) moveLimit(ctx context.Context, c *account, limit int64, acti
 	}
 	a.history.recordLimit(action, c.Limit, limit)
 	before, excess := c.Capacity, c.Overdraft
-	if c.SetLimit(limit); c.Capacity < before {
+	if late == nil {
+		c.SetLimit(limit)
+	} else {
+		c.SetLimitDuringGrowth(limit)
+	}
+	if c.Capacity < before {
 		excess = c.Excess
 	}
 	for i := range a.accounts[:openedAccount] {

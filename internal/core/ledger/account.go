@@ -42,7 +42,7 @@ type Counts struct {
 	Parked int64
 	// Limit is 0 if there is none.
 	Limit int64
-	// ReservedAtLimit is what was reserved when the limit was last moved.
+	// ReservedAtLimit is the most that can have been reserved when the limit was last moved.
 	ReservedAtLimit int64
 	// Capacity is the limit, or else the device's size.
 	Capacity int64
@@ -72,6 +72,13 @@ func NewAccount(limit, deviceSize, floor int64) Account {
 	c := Account{Counts: Counts{Floor: floor}, deviceSize: deviceSize}
 	c.SetLimit(limit)
 	return c
+}
+
+// SetLimitDuringGrowth is SetLimit while bytes that the old limit has allowed may be on their way.
+func (c *Account) SetLimitDuringGrowth(limit int64) {
+	most := max(c.Capacity, c.ReservedAtLimit)
+	c.SetLimit(limit)
+	c.ReservedAtLimit = most
 }
 
 // SetLimit moves the limit, even below what is reserved or live.

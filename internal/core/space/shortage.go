@@ -219,7 +219,8 @@ func (o *Outlook[O]) Backings(h *Heap[O], waiting iter.Seq[*Block[O]], enough in
 			continue
 		}
 		for _, p := range b.Data.Segment.heldPages(b) {
-			if waitingOn[p]++; waitingOn[p] == p.blocks && bytes < enough {
+			// A block that is waking has its pages before the driver has mapped them.
+			if waitingOn[p]++; waitingOn[p] == p.blocks && p.backing != nil && bytes < enough {
 				count(p.backing, o.workOn(p, b, work[:0]))
 			}
 		}

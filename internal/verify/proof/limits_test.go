@@ -372,3 +372,15 @@ func TestLimitIsLoweredBesideThePagesThatAGuaranteeHasFreed(t *testing.T) {
 		r.OK(r.Q1.EndBatch())
 	})
 }
+
+func TestRequestThatIsTakingMemoryMayPassALimitWhoseContextHasEnded(t *testing.T) {
+	rig.InBubble(t, rig.Limited(gib).Paged(false), func(t *testing.T, r *rig.Rig) {
+		proceed := r.BlockNext("NewChunk")
+		request := rig.Begin(func() (alloc.Buffer, error) { return r.Alloc(r.Q1, 4*mib) })
+		require.ErrorIs(t, r.SetLimit(r.Briefly(), 16*mib), context.DeadlineExceeded)
+		proceed()
+		r.OK(request.Err())
+		assert.Greater(t, r.Reserved(), r.Stats().Device.Limit)
+		assert.ErrorIs(t, rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Size: mib, Whole: true})), alloc.ErrOutOfMemory)
+	})
+}

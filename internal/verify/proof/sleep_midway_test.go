@@ -155,3 +155,17 @@ func TestWakeFitsWhileABatchKeepsAPageOfAGuarantee(t *testing.T) {
 		r.OK(r.Q1.EndBatch())
 	})
 }
+
+func TestLimitIsRefusedWhileAWakeMapsAFreedBuffer(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		buf := r.Buffer(r.Q1, 32*mib)
+		r.Guarantee(32 * mib)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		proceed := r.BlockNext("Map")
+		waking := rig.Start(func() error { return r.Wake(r.Patient()) })
+		r.Drop(buf)
+		assert.ErrorIs(t, r.SetLimit(r.Briefly(), 48*mib), context.DeadlineExceeded)
+		proceed()
+		r.OK(waking.Err())
+	})
+}
