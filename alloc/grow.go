@@ -8,6 +8,15 @@ import "errors"
 func (t *attempt) grow(bytes int64, useless func(*backing) bool, take func() error) error {
 	a, c := t.a, t.heap.account
 	t.note(a.releaseSpent(useless))
+	sameMemory := c
+	if a.info.Unified {
+		sameMemory = &a.total
+	}
+	// Inside the headroom, what is released cannot be taken again.
+	releasable := func() int64 { return sizeOf(sameMemory.pick(selection{bytes: maxSize, only: useless})) }
+	if err := a.checkHeadroom(t.heap, bytes, releasable); err != nil {
+		return err
+	}
 	if excess := t.overTarget(bytes); excess > 0 {
 		t.note(a.release(c.pick(selection{bytes: excess, heaps: t.heap.trades, aboveFloor: true, brief: true})))
 	}
@@ -18,7 +27,7 @@ func (t *attempt) grow(bytes int64, useless func(*backing) bool, take func() err
 		return err
 	}
 	takeWithinHeadroom := func() error {
-		if err := a.checkHeadroom(t.heap, bytes); err != nil {
+		if err := a.checkHeadroom(t.heap, bytes, nil); err != nil {
 			return err
 		}
 		return take()

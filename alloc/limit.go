@@ -146,8 +146,8 @@ func (c *account) parkedForNow() (bytes int64) {
 var errHeadroom = fmt.Errorf("%w: it would take from the headroom", ErrOutOfMemory)
 
 // checkHeadroom refuses, as a driver that is full would, to let h take bytes that
-// Options.TrackHeadroom leaves to others.
-func (a *Allocator) checkHeadroom(h *heap, bytes int64) error {
+// Options.TrackHeadroom leaves to others. releasable, which may be nil, returns what could go back first.
+func (a *Allocator) checkHeadroom(h *heap, bytes int64, releasable func() int64) error {
 	meter, ok := a.dev.(Meter)
 	if !a.opts.TrackHeadroom || !ok || h.account != &a.accounts[deviceAccount] {
 		return nil
@@ -157,7 +157,7 @@ func (a *Allocator) checkHeadroom(h *heap, bytes int64) error {
 		free, err = meter.FreeMemory()
 		return err
 	})
-	if err == nil && free-bytes < a.opts.Headroom {
+	if short := a.opts.Headroom + bytes - free; err == nil && short > 0 && (releasable == nil || releasable() < short) {
 		return errHeadroom
 	}
 	return err

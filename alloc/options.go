@@ -26,9 +26,9 @@ type Options struct {
 	// some Level Zero drivers see what other processes hold; Metal and the host device
 	// do not.
 	Headroom int64
-	// TrackHeadroom checks Headroom each time that the allocator takes memory from the
-	// driver, rather than once in [New]. A request that would use the headroom is
-	// treated as if the device were full.
+	// TrackHeadroom checks Headroom each time that the allocator takes device-local
+	// memory from the driver, rather than once in [New]. A request that would use the
+	// headroom is treated as if the device were full.
 	TrackHeadroom bool
 	// HostLimit, if not 0, bounds the reserved bytes of all other kinds.
 	HostLimit int64
