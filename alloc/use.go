@@ -12,7 +12,8 @@ import (
 //
 // Use orders q after the work of the memory's earlier owners. It does not order
 // q after work on buf itself: that takes an [Event] or a [Timeline]. While q is
-// being captured, Use covers the graph alone; see [Graph.DeclareBranch] too.
+// being captured, Use orders only the graph; see [Graph.DeclareBranch] too. Even then q
+// stays named, so a later free waits for q, or for the graph that q is capturing by then.
 func (a *Allocator) Use(q *Queue, buf Buffer) error {
 	if buf.block == nil {
 		return nil
