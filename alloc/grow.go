@@ -8,13 +8,7 @@ import "errors"
 func (t *attempt) grow(bytes int64, useless func(*backing) bool, take func() error) error {
 	a, c := t.a, t.heap.account
 	t.note(a.releaseSpent(useless))
-	sameMemory := c
-	if a.info.Unified {
-		sameMemory = &a.total
-	}
-	// Inside the headroom, what is released cannot be taken again.
-	releasable := func() int64 { return sizeOf(sameMemory.pick(selection{bytes: maxSize, only: useless})) }
-	if err := a.checkHeadroom(t.heap, bytes, releasable); err != nil {
+	if err := t.refuseBeforeReleasing(bytes, useless); err != nil {
 		return err
 	}
 	if excess := t.overTarget(bytes); excess > 0 {
@@ -46,6 +40,21 @@ func (t *attempt) grow(bytes int64, useless func(*backing) bool, take func() err
 		return err
 	}
 	return takeWithinHeadroom()
+}
+
+// refuseBeforeReleasing fails if the headroom would refuse bytes even with the useless idle memory
+// gone, as that could then not be taken again. If the limit would refuse too, that is the cause.
+func (t *attempt) refuseBeforeReleasing(bytes int64, useless func(*backing) bool) error {
+	releasable := func(c *account) int64 { return sizeOf(c.pick(selection{bytes: maxSize, only: useless})) }
+	sameMemory := t.heap.account
+	if t.a.info.Unified {
+		sameMemory = &t.a.total
+	}
+	err := t.a.checkHeadroom(t.heap, bytes, func() int64 { return releasable(sameMemory) })
+	if errors.Is(err, errHeadroom) && bytes > t.room()+releasable(t.tightest()) {
+		return errOverLimit
+	}
+	return err
 }
 
 // makeRoom gives back idle memory until there is room for bytes, and none if that

@@ -1,11 +1,14 @@
 package proof
 
 import (
+	"context"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/alloc/alloctest"
 	"github.com/gpumem/gpumem/internal/verify/rig"
 )
 
@@ -68,4 +71,30 @@ func TestRefusalInsideTheHeadroomKeepsTheReserve(t *testing.T) {
 		_, err = r.Alloc(r.Q1, 8*mib)
 		assert.NoError(t, err)
 	})
+}
+
+// The limit alone rules the request out, whatever the stalled queue gives back.
+func TestLivenessRequestOverLimitAndHeadroomWaitsForNoQueue(t *testing.T) {
+	for _, track := range []bool{false, true} {
+		t.Run(map[bool]string{false: "once", true: "tracked"}[track], func(t *testing.T) {
+			rig.EachSim(t, rig.Setup{Options: alloc.Options{Headroom: 768 * mib, TrackHeadroom: track}}, func(t *testing.T, r *rig.Rig) {
+				var bufs []alloc.Buffer
+				for range 448 {
+					bufs = append(bufs, r.Take(r.Q1, 512*kib))
+				}
+				other := r.Take(r.Q2, 32*mib)
+				for i := 0; i < len(bufs); i += 2 {
+					r.OK(r.Free(bufs[i]))
+				}
+				r.Sim.FinishAll()
+				r.Stall(r.Q2)
+				r.Kernel(r.Q2, other, alloctest.Write, 0)
+				r.OK(r.Free(other))
+				ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+				defer cancel()
+				_, err := r.AllocWith(ctx, alloc.Request{Queue: r.Q1, Size: 96 * mib})
+				assert.ErrorIs(t, err, alloc.ErrOutOfMemory)
+			})
+		})
+	}
 }
