@@ -201,10 +201,17 @@ func (m *machine) checkRefusalLasts(before observation, refusal error, q *queue,
 	}
 	m.finishAll()
 	m.seen[repeatedRequests]++
-	if m.a.Info().PageSize != 0 && !r.Whole { // the best fit may now begin and end on pages that live buffers keep
-		r.Size += 2 * granule
+	buf, err := m.a.AllocWith(m.ctx, r)
+	if m.refused(err) {
+		return
 	}
-	if _, err := m.a.AllocWith(m.ctx, r); !m.refused(err) {
+	if m.a.Info().PageSize != 0 && !r.Whole { // the best fit may now begin and end on pages that live buffers keep
+		m.writeAndFree(m.receive(buf, q, p, r.Align))
+		m.finishAll()
+		r.Size += 2 * granule
+		_, err = m.a.AllocWith(m.ctx, r)
+	}
+	if !m.refused(err) {
 		m.failf("%+v is served once all work has finished, but got %w", r, refusal)
 	}
 }
