@@ -190,7 +190,7 @@ func (m *machine) checkRefusal(before observation, err error, r alloc.Request, p
 // checkRefusalLasts lets all work finish and asks again. Had that been enough, r should have waited for it.
 func (m *machine) checkRefusalLasts(before observation, refusal error, q *queue, r alloc.Request, p *pool) {
 	if !errors.Is(refusal, alloc.ErrOutOfMemory) || r.Kind != alloc.DeviceLocal || !before.alone || before.futile || before.cached > 0 ||
-		m.noteFaults() || m.keepsFrees() || m.inspects() {
+		m.noteFaults() || m.keepsFrees() || m.inspects() || m.Sim.MaxObjects != 0 {
 		return
 	}
 	m.mendDrivers()
