@@ -32,7 +32,6 @@ type demand struct {
 	takesBack     int64  // parked bytes that are its own: those of a Grow's tails, or of a wake's earlier parts
 	grownFrom     int64  // bytes that a Grow keeps, whatever else is freed
 	shift         *shift // nil unless it is part of a sleep or a wake
-	cover         *cover // nil unless it is part of a wake
 	// promise is that of an ordered allocation, which is served even if its queue
 	// or its pool has been closed since it was accepted, unless drop.go says otherwise.
 	promise *promise
@@ -133,8 +132,8 @@ func (d *demand) roomIn(c *account) int64 {
 		return c.Unclaimed()
 	}
 	room := c.Room(d.pool.share(), d.owedPages())
-	if d.cover != nil && !d.owedPages() { // an exact pool leaves room only to those that share no page
-		room += d.cover.forOthers(d.pool)
+	if d.shift != nil && d.shift.cover != nil && !d.owedPages() { // an exact pool leaves room only to those that share no page
+		room += d.shift.cover.forOthers(d.pool)
 	}
 	return room
 }

@@ -17,7 +17,8 @@ var (
 	// ErrUnavailable reports a missing driver or device.
 	ErrUnavailable = errors.New("gpumem: device unavailable")
 	// ErrDeviceLost reports a fault after which the device does no more work.
-	// Close the allocator.
+	// Close the allocator. From a call that involves another allocator's event or
+	// buffer, it may be that one's device.
 	ErrDeviceLost = errors.New("gpumem: device lost")
 	// ErrCapturing reports a call that would break a graph capture.
 	ErrCapturing = errors.New("gpumem: graph capture in progress")

@@ -95,6 +95,7 @@ func (q *Queue) waitForMark(m *mark) error {
 		case q.capture != nil:
 			return ErrCapturing
 		}
-		return q.a.eventCall("waiting for an event", func() error { return q.stream.Wait(m.native) })
+		q.a.counts.EventCalls++
+		return q.a.callAcross(m.queue.a != q.a, "waiting for an event", func() error { return q.stream.Wait(m.native) })
 	})
 }

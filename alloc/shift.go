@@ -16,6 +16,7 @@ type shift struct {
 	queue  *Queue // of its copies; nil until the first
 	naps   []*nap
 	waking bool
+	cover  *cover // nil unless it is waking
 	caller string // its goroutine
 	// pin is deferred until the end, so that no block of naps is reused meanwhile.
 	pin    progress.Track

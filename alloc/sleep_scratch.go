@@ -148,7 +148,7 @@ func (scratchGoal) supply(t *attempt) (*block, error) {
 		absent := s.absences[0]
 		if absent.Needed() {
 			for _, p := range absent.Pages {
-				t.cover.take(p.Addr())
+				t.shift.cover.take(p.Addr())
 			}
 			if err := t.restore(absent); err != nil {
 				return nil, err
@@ -191,7 +191,7 @@ func (t *attempt) restore(absent *absence) error {
 	return nil
 }
 
-func (s *shift) restoreScratch(ctx context.Context, c *cover) error {
+func (s *shift) restoreScratch(ctx context.Context) error {
 	a := s.a
 	if len(a.sleep.absences) == 0 {
 		return nil
@@ -199,7 +199,7 @@ func (s *shift) restoreScratch(ctx context.Context, c *cover) error {
 	if err := s.openQueue(); err != nil {
 		return err
 	}
-	d := demand{queue: s.queue, nested: true, shift: s, cover: c}
+	d := demand{queue: s.queue, nested: true, shift: s}
 	d.aim(a.heap(DeviceLocal, private), 0, unit)
 	_, err := a.obtain(ctx, &d, scratchGoal{})
 	return err

@@ -98,7 +98,7 @@ func (q *Queue) callAwake(t transfer, doing string, f func() error) error {
 		} else if !t.heldBack && cmp.Or(q.checkAwake(t.dst), q.checkAwake(t.src)) != nil {
 			return ErrAsleep
 		}
-		return q.a.call(doing, f)
+		return q.a.callAcross(t.dst.allocator() != q.a || t.src.block != nil && t.src.allocator() != q.a, doing, f)
 	})
 }
 

@@ -47,10 +47,10 @@ func (a *Allocator) wake(ctx context.Context, p *Pool) error {
 		}
 	}
 	slices.SortFunc(s.naps, inWakingOrder)
-	c := newCover(s.naps)
-	undo := map[*nap]part{}                         // the first that it has resumed
-	if err = s.restoreScratch(ctx, c); err == nil { // first, as blocks may share its pages
-		err = s.resumeAll(ctx, c, undo)
+	s.cover = newCover(s.naps)
+	undo := map[*nap]part{}                      // the first that it has resumed
+	if err = s.restoreScratch(ctx); err == nil { // first, as blocks may share its pages
+		err = s.resumeAll(ctx, undo)
 	}
 	if err = cmp.Or(s.finishCopies(), err); err == nil {
 		// From here on the buffers are awake, so no failure is the wake's.
@@ -83,7 +83,7 @@ func inWakingOrder(m, n *nap) int {
 	return -1
 }
 
-func (s *shift) resumeAll(ctx context.Context, c *cover, undo map[*nap]part) error {
+func (s *shift) resumeAll(ctx context.Context, undo map[*nap]part) error {
 	a := s.a
 	for _, n := range s.naps {
 		h := a.heapOf(n.block)
@@ -94,8 +94,8 @@ func (s *shift) resumeAll(ctx context.Context, c *cover, undo map[*nap]part) err
 			if err := cmp.Or(ctx.Err(), s.openQueue()); err != nil {
 				return err
 			}
-			c.takePart(n.block, p)
-			d := demand{heap: h, queue: s.queue, nested: true, shift: s, cover: c}
+			s.cover.takePart(n.block, p)
+			d := demand{heap: h, queue: s.queue, nested: true, shift: s}
 			d.need = space.Need[owner]{Size: p.size, Align: unit, Resume: n.block, Own: isScratchWork}
 			if _, err := a.obtain(ctx, &d, wakeGoal{n}); err != nil {
 				return err
@@ -169,7 +169,7 @@ func (wakeGoal) putBack(t *attempt, b *block) {
 func (g wakeGoal) accept(t *attempt, b *block) {
 	if t.heap.Held(b) == b.Size {
 		t.a.setUncounted(g.nap, false)
-		t.cover.woken(g.nap)
+		t.shift.cover.woken(g.nap)
 	}
 	t.a.parkHeld(g.nap)
 	t.a.announce(t.heap.account) // less may be set aside

@@ -266,21 +266,6 @@ func TestGuaranteeOfAnExactPoolWaitsForItsOwnPagesBesideOneThatRounds(t *testing
 	}
 }
 
-func TestGuaranteeLetsTheLimitFallAfterAFailedSleep(t *testing.T) {
-	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
-		r.Guarantee(16 * mib)
-		g, err := r.Q1.BeginCapture()
-		r.OK(err)
-		r.Drop(r.Take(r.Q1, 100*mib))
-		r.OK(g.End())
-		mend := r.Break(rig.ErrInjected, "FreePage")
-		require.ErrorIs(t, r.Sleep(r.Patient(), alloc.DropContents), rig.ErrInjected)
-		mend()
-		r.OK(g.Close())
-		assert.NoError(t, r.SetLimit(r.Patient(), 64*mib))
-	})
-}
-
 func TestGuaranteeLetsTheLimitFallDuringARelease(t *testing.T) {
 	for name, release := range map[string]func(*rig.Rig, alloc.Buffer) error{
 		"TrimTo": func(r *rig.Rig, buf alloc.Buffer) error {
@@ -305,40 +290,23 @@ func TestGuaranteeLetsTheLimitFallDuringARelease(t *testing.T) {
 	}
 }
 
-func TestGuaranteeLetsTheLimitFallAfterAPeersUse(t *testing.T) {
-	for _, name := range []string{"own queue", "peer"} {
-		t.Run(name, func(t *testing.T) {
-			rig.EachSim(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
-				user := r
-				if name == "peer" {
-					user = r.Peer()
-				}
-				r.Guarantee(32 * mib)
-				buf := r.Buffer(r.Q1, 64*mib)
-				r.OK(user.Q2.Fill(buf, 1))
-				r.Drop(buf)
-				assert.NoError(t, r.SetLimit(r.Patient(), 48*mib))
-			})
-		})
-	}
-}
-
-// The pool has replaced the buffer that a peer still reads, so its bytes are not set aside again.
-func TestGuaranteeLetsTheLimitFallAfterAPeersUseOfItsBuffer(t *testing.T) {
-	for _, name := range []string{"own queue", "peer"} {
-		t.Run(name, func(t *testing.T) {
-			rig.EachSim(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
-				user := r
-				if name == "peer" {
-					user = r.Peer()
-				}
-				req := alloc.Request{Queue: r.Q1, Size: 32 * mib, Pool: r.Guarantee(32 * mib)}
-				buf := r.Request(req)
-				r.OK(user.Q2.Fill(buf, 1))
-				r.Drop(buf)
-				r.Request(req)
-				assert.NoError(t, r.SetLimit(r.Patient(), 48*mib))
-			})
-		})
-	}
+func TestGuaranteeLetsTheLimitFallAfterAnotherQueuesUse(t *testing.T) {
+	type use struct{ byPeer, inPool bool }
+	each(t, rig.Limited(128*mib), map[string]use{
+		"own queue": {}, "peer": {byPeer: true}, "own queue, in the pool": {inPool: true}, "peer, in the pool": {true, true},
+	}, func(t *testing.T, r *rig.Rig, c use) {
+		user, req, pool := r, alloc.Request{Queue: r.Q1, Size: 64 * mib}, r.Guarantee(32*mib)
+		if c.byPeer {
+			user = r.Peer()
+		}
+		if c.inPool {
+			req.Size, req.Pool = 32*mib, pool
+		}
+		buf := r.Request(req)
+		r.OK(user.Q2.Fill(buf, 1))
+		if r.Drop(buf); c.inPool { // once it is replaced, its bytes are not set aside again
+			r.Request(req)
+		}
+		assert.NoError(t, r.SetLimit(r.Patient(), 48*mib))
+	})
 }

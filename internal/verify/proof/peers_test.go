@@ -218,3 +218,32 @@ func TestCloseDoesNotWaitForAPeerThatHasFinishedWithIt(t *testing.T) {
 		})
 	}
 }
+
+// A deviceBesideLoss works, but its driver reports the loss of a peer from the calls that can name one.
+type deviceBesideLoss struct{ *alloctest.Sim }
+
+type streamBesideLoss struct{ alloc.Stream }
+
+func (d deviceBesideLoss) NewStream(config alloc.StreamConfig) (alloc.Stream, error) {
+	s, err := d.Sim.NewStream(config)
+	return streamBesideLoss{s}, err
+}
+
+func (streamBesideLoss) Wait(alloc.Mark) error       { return alloc.ErrDeviceLost }
+func (streamBesideLoss) Fill(alloc.Span, byte) error { return alloc.ErrDeviceLost }
+func (streamBesideLoss) Copy(_, _ alloc.Span) error  { return alloc.ErrDeviceLost }
+
+func TestFailureThatNamesALostPeerEndsNoWorkOfOurOwn(t *testing.T) {
+	each(t, rig.Setup{}, map[string]func(r, peer *rig.Rig) error{
+		"Wait": func(r, peer *rig.Rig) error { return relay(peer.Q1, r.Q2) },
+		"Fill": func(r, peer *rig.Rig) error { return r.Q2.Fill(peer.Buffer(peer.Q2, kib), 1) },
+		"Copy": func(r, peer *rig.Rig) error { return r.Q2.Copy(r.Buffer(r.Q2, kib), peer.Buffer(peer.Q2, kib)) },
+	}, func(t *testing.T, r *rig.Rig, reach func(r, peer *rig.Rig) error) {
+		r, peer := r.Over(deviceBesideLoss{r.Sim}, alloc.Options{}), r.Peer()
+		peer.Take(peer.Q1, mib)
+		r.Drop(r.Take(r.Q1, 32*mib))
+		require.ErrorIs(t, reach(r, peer), alloc.ErrDeviceLost)
+		assert.NotErrorIs(t, r.Close(), alloc.ErrDeviceLost)
+		assert.NoError(t, r.Sim.Err())
+	})
+}

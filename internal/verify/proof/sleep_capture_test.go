@@ -141,6 +141,10 @@ func TestFailureOfASleepLosesNoScratch(t *testing.T) {
 		"Trim":     func(r *rig.Rig) error { return r.Trim(r.Patient()) },
 		"TrimTo":   func(r *rig.Rig) error { return r.TrimTo(r.Patient(), req.Size) },
 		"SetLimit": func(r *rig.Rig) error { return r.SetLimit(r.Patient(), req.Size) },
+		"SetLimit beside a guarantee": func(r *rig.Rig) error {
+			r.Guarantee(16 * mib) // small enough to leave the scratch where it is
+			return r.SetLimit(r.Patient(), req.Size)
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
