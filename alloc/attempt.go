@@ -103,15 +103,16 @@ type efforts struct {
 
 // A round is one pass through the remedies.
 type round struct {
-	next         int    // in remedies
-	polled       bool   // the queues have been asked which frees have finished
-	lastResort   bool   // the usual placement has failed
-	withinTarget bool   // it may not take more than the policy aims at
-	seen         int64  // the account's version when the round looked for room
-	poolLive     int64  // its pool's live bytes at that time
-	cause        error  // why there is no room
-	lacking      int64  // bytes of pages that a placement could not get
-	busy         ticket // goes with errBusy
+	next         int     // in remedies
+	polled       bool    // the queues have been asked which frees have finished
+	lastResort   bool    // the usual placement has failed
+	withinTarget bool    // it may not take more than the policy aims at
+	seen         int64   // the account's version when the round looked for room
+	poolLive     int64   // its pool's live bytes at that time
+	cause        error   // why there is no room
+	lacking      int64   // bytes of pages that a placement could not get
+	headroom     reading // its latest
+	busy         ticket  // goes with errBusy
 }
 
 // obtain serves d, and counts and logs the outcome.

@@ -21,7 +21,7 @@ func (t *attempt) grow(bytes int64, useless func(*backing) bool, take func() err
 		return err
 	}
 	takeWithinHeadroom := func() error {
-		if err := a.checkHeadroom(t.heap, bytes, nil); err != nil {
+		if err := t.checkHeadroom(bytes); err != nil {
 			return err
 		}
 		return take()
@@ -40,21 +40,6 @@ func (t *attempt) grow(bytes int64, useless func(*backing) bool, take func() err
 		return err
 	}
 	return takeWithinHeadroom()
-}
-
-// refuseBeforeReleasing fails if the headroom would refuse bytes even with the useless idle memory
-// gone, as that could then not be taken again. If the limit would refuse too, that is the cause.
-func (t *attempt) refuseBeforeReleasing(bytes int64, useless func(*backing) bool) error {
-	releasable := func(c *account) int64 { return sizeOf(c.pick(selection{bytes: maxSize, only: useless})) }
-	sameMemory := t.heap.account
-	if t.a.info.Unified {
-		sameMemory = &t.a.total
-	}
-	err := t.a.checkHeadroom(t.heap, bytes, func() int64 { return releasable(sameMemory) })
-	if errors.Is(err, errHeadroom) && bytes > t.room()+releasable(t.tightest()) {
-		return errOverLimit
-	}
-	return err
 }
 
 // makeRoom gives back idle memory until there is room for bytes, and none if that

@@ -142,23 +142,3 @@ func (c *account) parkedForNow() (bytes int64) {
 	}
 	return bytes
 }
-
-var errHeadroom = fmt.Errorf("%w: it would take from the headroom", ErrOutOfMemory)
-
-// checkHeadroom refuses, as a driver that is full would, to let h take bytes that
-// Options.TrackHeadroom leaves to others. releasable, which may be nil, returns what could go back first.
-func (a *Allocator) checkHeadroom(h *heap, bytes int64, releasable func() int64) error {
-	meter, ok := a.dev.(Meter)
-	if !a.opts.TrackHeadroom || !ok || h.account != &a.accounts[deviceAccount] {
-		return nil
-	}
-	var free int64
-	err := a.call("reading free memory", func() (err error) {
-		free, err = meter.FreeMemory()
-		return err
-	})
-	if short := a.opts.Headroom + bytes - free; err == nil && short > 0 && (releasable == nil || releasable() < short) {
-		return errHeadroom
-	}
-	return err
-}

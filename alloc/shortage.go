@@ -145,6 +145,8 @@ func (t *attempt) mayBeServed(o *space.Outlook[owner]) bool {
 		ownFinished, ownGain := c.idleSoon(o)
 		room = min(room, c.OwnRoom(t.pool.share(), t.wholePages())+ownFinished+ownGain)
 	}
+	// Unlike a driver, the headroom tells how much is missing.
+	room, byDriver = min(room, t.headroomSoon()), byDriver && !errors.Is(t.cause, errHeadroom)
 	least, sharesPages := t.need.Padded(), t.heap.PageSize != 0 && t.heap.Layout == space.Shared
 	if sharesPages { // it may begin and end on pages that live buffers keep, and aligning it costs only addresses
 		least = t.need.Size - 2*t.heap.PageSize

@@ -73,6 +73,16 @@ func TestRefusalInsideTheHeadroomKeepsTheReserve(t *testing.T) {
 	})
 }
 
+func TestLivenessRequestThatTheHeadroomRulesOutWaitsForNoQueue(t *testing.T) {
+	s := rig.Setup{Options: alloc.Options{Headroom: 256 * mib, TrackHeadroom: true}}
+	rig.EachSim(t, s, func(_ *testing.T, r *rig.Rig) {
+		r.Stall(r.Q2)
+		r.Drop(r.Take(r.Q2, 32*mib))
+		defer otherLibrary(r, 272*mib)()
+		assert.ErrorIs(r.T, rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: 128 * mib})), alloc.ErrOutOfMemory)
+	})
+}
+
 // The limit alone rules the request out, whatever the stalled queue gives back.
 func TestLivenessRequestOverLimitAndHeadroomWaitsForNoQueue(t *testing.T) {
 	for _, track := range []bool{false, true} {

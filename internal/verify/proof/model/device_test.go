@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 	"github.com/gpumem/gpumem/alloc/alloctest"
@@ -21,8 +22,13 @@ type device struct {
 	*alloctest.Sim
 
 	memoryCalls, deviceWaits, hostWaits, maps, aliases, replacements, freedRanges atomic.Int64
+	// foreign is what another process holds, as far as FreeMemory tells.
+	foreign      atomic.Int64
+	tookHeadroom atomic.Bool
 	// yielding lets other goroutines run in each call.
 	yielding atomic.Bool
+	// slow has the next call that takes or maps memory outlast a brief context.
+	slow atomic.Bool
 	// inLaunch, if it is set, runs once, inside the driver's next launch of a graph.
 	inLaunch atomic.Pointer[func()]
 
@@ -38,6 +44,9 @@ func newDevice(opts alloctest.SimOptions, faults *injector) *device {
 	d.SetHook(func(method string) error {
 		if d.count(method); d.yielding.Load() {
 			runtime.Gosched()
+		}
+		if slices.Contains(memoryMethods, method) && d.slow.Swap(false) {
+			time.Sleep(2 * brief)
 		}
 		if method == "Executable.Launch" {
 			if f := d.inLaunch.Swap(nil); f != nil {
@@ -97,6 +106,14 @@ func (d *device) Unmap(addr uint64, p alloc.Page) error {
 	return nil
 }
 
+func (d *device) NewPage(size int64) (alloc.Page, error) {
+	p, err := d.Sim.NewPage(size)
+	if err == nil {
+		d.noteGrowth()
+	}
+	return p, err
+}
+
 func (d *device) FreePage(p alloc.Page) error {
 	d.mu.Lock()
 	d.unmapped = 0
@@ -118,7 +135,9 @@ func (d *device) noteChunk(c alloc.Chunk, err error) (alloc.Chunk, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if err == nil {
-		d.chunks[c.Addr] = c.Size
+		if d.chunks[c.Addr] = c.Size; c.Kind == alloc.DeviceLocal {
+			d.noteGrowth()
+		}
 	}
 	return c, err
 }

@@ -20,7 +20,7 @@ var (
 var (
 	memoryMethods = strings.Fields("NewChunk FreeChunk Import NewSharedChunk OpenChunk NewRange FreeRange NewPage FreePage Map Unmap")
 	eventMethods  = strings.Fields("Stream.NewMark Stream.Record Stream.Wait Mark.Done Mark.Wait")
-	otherMethods  = strings.Fields(`NewStream Stream.Close Stream.Copy Stream.Fill Mark.Close Stream.Capturing
+	otherMethods  = strings.Fields(`NewStream Stream.Close Stream.Copy Stream.Fill Mark.Close Stream.Capturing FreeMemory
 		Stream.BeginCapture Stream.EndCapture Stream.RecordInCapture Stream.WaitInCapture CaptureMark.Close
 		Executable.Launch Executable.Close
 		Residency.Add Residency.Remove Residency.Commit`)

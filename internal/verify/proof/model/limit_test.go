@@ -2,8 +2,11 @@ package model
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"slices"
+	"testing/synctest"
+	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 )
@@ -12,6 +15,7 @@ var (
 	overdrafts      = expected("limits set below what is reserved")
 	refusedLimits   = expected("limits refused for a guarantee")
 	repeatedLimits  = expected("refused limits repeated once all work had finished")
+	hurriedLimits   = expected("limits whose context ended")
 	judgedOverdraft = expected("overdrafts checked to have no idle memory")
 )
 
@@ -38,8 +42,28 @@ func (m *machine) moveLimit() bool {
 		limit = min(max((m.limited().Reserved+owed-1)/miB*miB, m.movableLimit()/3, m.leastLimit()), m.Capacity)
 		m.faults.arm(memoryMethods, 0, 1, errInjected)
 	}
-	m.setLimit(limit)
+	if m.oneIn(4) {
+		m.hurryLimit(limit)
+	} else {
+		m.setLimit(limit)
+	}
 	return true
+}
+
+// hurryLimit gives SetLimit no time, or less than a rival's growth spends in the driver.
+func (m *machine) hurryLimit(limit int64) {
+	ctx, cancel := m.briefly()
+	defer cancel()
+	if m.oneIn(3) {
+		cancel()
+	} else if m.alone() && !m.inspects() && !m.sleeping {
+		m.dev.slow.Store(true)
+		defer time.Sleep(2 * brief) // the slow call may be one that sheds memory
+		defer m.dev.slow.Store(false)
+		m.startRival(nil, m.someSize())
+		synctest.Wait()
+	}
+	m.setLimitUntil(ctx, limit)
 }
 
 // freeAfterUse frees a new buffer of any form that a peer, or else any queue, has written.
@@ -106,7 +130,9 @@ func (m *machine) limited() alloc.Usage {
 	return m.a.Stats().Device
 }
 
-func (m *machine) setLimit(limit int64) {
+func (m *machine) setLimit(limit int64) { m.setLimitUntil(m.ctx, limit) }
+
+func (m *machine) setLimitUntil(ctx context.Context, limit int64) {
 	m.logf("the limit moves to %d", limit)
 	for _, w := range m.waiters {
 		w.overLimit = false
@@ -115,14 +141,23 @@ func (m *machine) setLimit(limit int64) {
 	if m.Options.TotalLimit != 0 {
 		set = m.a.SetTotalLimit
 	}
-	alone := len(m.held)+len(m.waiters) == 0
-	err := set(m.ctx, limit)
+	alone := m.alone()
+	err := set(ctx, limit)
 	if errors.Is(err, alloc.ErrOutOfMemory) && alone && !m.noteFaults() && !slices.ContainsFunc(m.graphs, (*graph).capturing) && m.limited().Limit != limit {
 		m.mendDrivers()
 		m.finishAll()
 		m.must(m.a.Trim(m.ctx))
 		if m.seen[repeatedLimits]++; set(m.ctx, limit) == nil {
 			m.failf("a limit is set once all work has finished and after a Trim, but got %w", err)
+		}
+	}
+	if m.awaitRival(); ctx.Err() != nil && errors.Is(err, ctx.Err()) {
+		m.seen[hurriedLimits]++
+		if err = nil; m.limited().Limit != limit {
+			if now := m.limited(); now.Limit != m.Capacity {
+				m.failf("from %d to %d, a call that gave up has left %+v", m.Capacity, limit, now)
+			}
+			return
 		}
 	}
 	switch now := m.limited(); {

@@ -95,6 +95,9 @@ func (m *machine) mostFor(r alloc.Request) int64 {
 	if r.Whole && r.Kind == alloc.DeviceLocal && slices.ContainsFunc(m.graphs, (*graph).capturing) && m.movableLimit() != 0 {
 		return min(m.left(r.Kind), max(m.Capacity-m.dev.Stats().Held, m.dev.largestChunk()))
 	}
+	if m.Options.TrackHeadroom && r.Kind == alloc.DeviceLocal && m.guaranteed() == 0 { // it may begin and end on pages that are taken
+		return min(m.left(r.Kind), max(m.Sure, m.dev.Stats().Held)-m.local.live+2*granule)
+	}
 	return m.left(r.Kind)
 }
 
@@ -190,7 +193,7 @@ func (m *machine) checkRefusal(before observation, err error, r alloc.Request, p
 // checkRefusalLasts lets all work finish and asks again. Had that been enough, r should have waited for it.
 func (m *machine) checkRefusalLasts(before observation, refusal error, q *queue, r alloc.Request, p *pool) {
 	if !errors.Is(refusal, alloc.ErrOutOfMemory) || r.Kind != alloc.DeviceLocal || !before.alone || before.futile || before.cached > 0 ||
-		m.noteFaults() || m.keepsFrees() || m.inspects() || m.Sim.MaxObjects != 0 {
+		m.noteFaults() || m.keepsFrees() || m.inspects() {
 		return
 	}
 	m.mendDrivers()
@@ -201,8 +204,13 @@ func (m *machine) checkRefusalLasts(before observation, refusal error, q *queue,
 	}
 	m.finishAll()
 	m.seen[repeatedRequests]++
+	otherKinds := m.dev.Stats().HostHeld
 	buf, err := m.a.AllocWith(m.ctx, r)
 	if m.refused(err) {
+		return
+	}
+	if m.Sim.MaxObjects != 0 && m.dev.Stats().HostHeld < otherKinds { // the driver does not say that it lacks objects
+		m.writeAndFree(m.receive(buf, q, p, r.Align))
 		return
 	}
 	if m.a.Info().PageSize != 0 && !r.Whole { // the best fit may now begin and end on pages that live buffers keep

@@ -159,6 +159,9 @@ func (m *machine) start() {
 	if m.uncounted = m.dev.Stats().HostHeld; m.Options.NoGrow {
 		m.fixed = m.dev.Stats().Held
 	}
+	if m.Options.TrackHeadroom {
+		m.leaveOnly(m.Sure)
+	}
 	m.hostGate = m.a.NewTimeline()
 	m.addQueue(m.a, m.dev.Sim, m.a.DefaultQueue())
 	m.scout, err = m.a.NewQueue()
@@ -228,6 +231,8 @@ func (m *machine) checkDevices() {
 	}
 	if err != nil {
 		panic(violation{err})
+	} else if m.dev.tookHeadroom.Load() {
+		m.failf("memory was taken from the headroom")
 	}
 }
 

@@ -82,9 +82,11 @@ func (m *machine) refused(err error) bool {
 	return true
 }
 
-// briefly returns a context that ends before the watchdog ends any stall.
+// brief is over before the watchdog ends any stall.
+const brief = time.Millisecond
+
 func (m *machine) briefly() (context.Context, context.CancelFunc) {
-	return context.WithTimeout(m.ctx, time.Millisecond)
+	return context.WithTimeout(m.ctx, brief)
 }
 
 // full keeps most requests within reach of the allocator's last means, not beyond.

@@ -76,6 +76,8 @@ var everything = weighted(eachExpected([]operation{
 	{"trim", 3, (*machine).trim, mayWait},
 	{"trim to", 3, (*machine).trimTo, mayWait},
 	{"move limit", 4, (*machine).moveLimit, mayWait},
+	{"move neighbour", 8, (*machine).moveNeighbour, prompt},
+	{"squeeze", 16, (*machine).squeeze, mayWait},
 	{"crowd reserve", 12, (*machine).crowdReserve, mayWait},
 	{"idle", 8, (*machine).idle, mayWait},
 	{"fault", 16, (*machine).fault, prompt},

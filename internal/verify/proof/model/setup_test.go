@@ -80,7 +80,7 @@ func newSetup(d dice) setup {
 	default:
 		s.Options.Limit = s.Capacity
 	}
-	if s.Sure = s.Capacity; s.Capacity <= smallDevice && d.oneIn(5) {
+	if s.Sure = s.Capacity; s.Capacity <= smallDevice && d.oneIn(4) {
 		s.addBound(d)
 	}
 	if d.oneIn(4) {
@@ -129,14 +129,17 @@ func newSetup(d dice) setup {
 	return s
 }
 
-// addBound adds a bound that never moves, and lies so near the capacity that either may refuse a request.
+// addBound adds a bound that lies so near the capacity that either may refuse a request.
 func (s *setup) addBound(d dice) {
 	near := s.Capacity - d.between(0, 4)*miB
-	switch d.IntN(4) {
+	switch d.IntN(6) {
 	case 0:
 		s.Sim.Memory, s.Options.TotalLimit, s.Options.Limit, s.Sure = 0, s.Capacity, near, near
 	case 1:
 		s.Sim.MaxObjects, s.Sure = int(near/granule), 0
+	case 2, 3:
+		s.Sim.Unified = d.oneIn(4)
+		s.trackHeadroom(near)
 	default:
 		if s.Sim.Unified = d.oneIn(2); s.Sim.Memory == 0 {
 			s.Sim.Memory, s.Sure = near, near

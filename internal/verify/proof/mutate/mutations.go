@@ -139,6 +139,8 @@ var mutations = []mutation{
 	{"a guarantee counts on idle memory", model, "alloc/limit.go", "return c.Shortfall(limit, 0, 0)", "return c.Shortfall(limit, c.idleBytes(), 0)"},
 	{"a limit does not wait for a peer", model, "alloc/limit.go", "a.releasableBytes(c), c.parkedForNow())", "a.releasableBytes(c), 0)"},
 	{"a limit does not wait for a peer's use of a guarantee", named + "AfterAnotherQueuesUse", "alloc/limit.go", "x.parked && ", "x.parked && !x.freedFrom.share().Guaranteed() && "},
+	{"a request takes from the headroom", model, "alloc/headroom.go", "err == nil && bytes > t.headroom.room()", "err == nil && false"},
+	{"a request that the headroom rules out waits", model, "alloc/shortage.go", "min(room, t.headroomSoon())", "min(room)"},
 	{"a limit overlooks a release under way", named + "LimitFallDuringARelease", "alloc/limit.go", "a.pollPending(), a.finishReleases(ctx, c)", "a.pollPending()"},
 	{"Synchronize overtakes the release of an import", model, "alloc/release.go", "a.evicted = victims", ""},
 	{"a spent growable buffer keeps its addresses", model, "alloc/growable.go", "t.note(t.a.releaseSpent(t.heap.cannotMap))", ""},
