@@ -52,9 +52,10 @@ type Allocator struct {
 	captures int // in progress
 	graphs   map[*Graph]struct{}
 	pools    map[*Pool]struct{}
-	pressure pressureState
 	sleep    sleepState
 	shedding bool // see shed
+
+	onPressure []*pressureFunc // replaced, never changed in place
 
 	arrivals      uint64 // numbers the attempts
 	spareAttempts []*attempt
@@ -188,6 +189,16 @@ func (a *Allocator) stop(cause error) {
 	a.cancel(cause)
 }
 
+// loseTrack stops the allocator because the driver will not say when some work has finished.
+func (a *Allocator) loseTrack(doing string, cause error) {
+	if errors.Is(cause, ErrOutOfMemory) { // later calls must not seem merely to lack room
+		cause = errors.New(cause.Error())
+	}
+	if a.err == nil {
+		a.stop(fmt.Errorf("%s: %w: %w", doing, ErrDeviceLost, cause))
+	}
+}
+
 // log writes a record with the current counters. No fairLock may be held.
 func (a *Allocator) log(level slog.Level, msg string, attrs ...slog.Attr) {
 	logger := a.opts.Logger
@@ -199,17 +210,5 @@ func (a *Allocator) log(level slog.Level, msg string, attrs ...slog.Attr) {
 	_ = a.callProgram(func() error {
 		logger.LogAttrs(context.Background(), level, msg, append(attrs, slog.Any("stats", stats))...)
 		return nil
-	})
-}
-
-// callProgram calls a function of the program's, and turns its panic into an error.
-func (a *Allocator) callProgram(f func() error) error {
-	return a.unlocked(func() (err error) {
-		defer func() {
-			if v := recover(); v != nil {
-				err = fmt.Errorf("%w: %v", ErrPanic, v)
-			}
-		}()
-		return f()
 	})
 }

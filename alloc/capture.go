@@ -158,16 +158,18 @@ func (g *Graph) End() error {
 
 func (g *Graph) end() error {
 	return g.whileCapturing(func() error {
-		return g.queue.exclusively(forever, func() error {
-			err := errors.Join(g.endNative(), g.closeMarks())
-			err = cmp.Or(err, g.checkResults())
-			g.joinBranches()
-			for _, q := range g.queues {
-				q.setCapture(nil)
-			}
-			g.queues, g.declared, g.start, g.scratch.capturing, g.failed = nil, nil, nil, false, err != nil
-			return err
-		})
+		for _, q := range g.queues { // the driver ends it on all at once
+			_ = q.a.acquire(forever, forever, q.calling)
+			defer q.calling.release()
+		}
+		err := errors.Join(g.endNative(), g.closeMarks())
+		err = cmp.Or(err, g.checkResults())
+		g.joinBranches()
+		for _, q := range g.queues {
+			q.setCapture(nil)
+		}
+		g.queues, g.declared, g.start, g.scratch.capturing, g.failed = nil, nil, nil, false, err != nil
+		return err
 	})
 }
 

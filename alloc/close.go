@@ -82,7 +82,7 @@ func (a *Allocator) Shutdown(ctx context.Context) error {
 	a.lock()
 	defer a.leave()
 	end.begun = true
-	if a.stop(ErrClosed); a.pressure.callingFor(true) {
+	if a.stop(ErrClosed); callers.hasSelf(func(c caller) bool { return c.a == a && c.nested }) {
 		return fmt.Errorf("%w: the allocator has stopped, but Close would wait for this callback; call it again outside", ErrInvalid)
 	}
 	defer a.stepOut()()
@@ -132,12 +132,14 @@ func retry(f func() error) (err error) {
 // drain waits for all the submitted work that may touch the allocator's memory or marks.
 func (a *Allocator) drain(ctx context.Context) error {
 	end := &a.ending
+	for _, q := range slices.Clone(a.queues.all) { // first, as a capture may bar the default queue
+		if q.capture != nil && !end.workEnded() {
+			_ = q.capture.end() // it will never run
+		}
+	}
 	for _, q := range slices.Clone(a.queues.all) {
 		if end.workEnded() {
 			break
-		}
-		if q.capture != nil {
-			_ = q.capture.end() // it will never run
 		}
 		q.batch = batch{} // the program may have committed it
 		if err := q.drain(ctx); err != nil {
@@ -151,6 +153,13 @@ func (a *Allocator) drain(ctx context.Context) error {
 		end.guests.Wait()
 		return nil
 	})
+	for _, q := range slices.Clone(a.queues.all) { // a guest may have recorded a mark since
+		if marks := q.marks.recorded; len(marks) > 0 && end.loss == nil {
+			if err := q.drainTo(ctx, q.at(marks[len(marks)-1].number)); err != nil {
+				return err
+			}
+		}
+	}
 	for b := range a.blocks() {
 		if x := ownerOf(b).extra; x != nil && isLive(b) {
 			a.awaitUsers(b)
@@ -165,8 +174,10 @@ func (a *Allocator) drain(ctx context.Context) error {
 }
 
 // drain returns nil once q does no more work: it has finished, or the device is lost.
-func (q *Queue) drain(ctx context.Context) error {
-	err := retry(func() error { return await(ctx, q.taker.Now()) })
+func (q *Queue) drain(ctx context.Context) error { return q.drainTo(ctx, q.taker.Now()) }
+
+func (q *Queue) drainTo(ctx context.Context, work ticket) error {
+	err := retry(func() error { return await(ctx, work) })
 	if q.a.ending.loss != nil || errors.Is(err, ErrDeviceLost) {
 		return nil
 	}

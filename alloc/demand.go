@@ -154,7 +154,7 @@ func (d *demand) hopeless() bool {
 		need.Size = space.RoundUp(d.requested, unit)
 	}
 	memory, least := d.queue.a.info.Memory, need.Padded()
-	if h.PageSize != 0 {
+	if h.PageSize != 0 && (!c.Frozen() || h.pageBytes() > 0) { // on pages, aligning it costs only addresses
 		least = min(least, space.RoundUp(need.Size, h.PageSize))
 	}
 	size := d.grownFrom + d.requested

@@ -48,9 +48,11 @@ func (g *Graph) record(q *Queue) (*Event, error) {
 		}
 		// First, since the work before a later free may be captured behind the mark.
 		j.work = g.scratch.cut(g.branchOf(q))
-		err := q.call("recording an event in a capture", func() (err error) {
-			j.native, err = forker.RecordInCapture()
-			return err
+		err := q.submitting(g, func() error {
+			return q.a.call("recording an event in a capture", func() (err error) {
+				j.native, err = forker.RecordInCapture()
+				return err
+			})
 		})
 		if err == nil {
 			g.marks = append(g.marks, j.native)

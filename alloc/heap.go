@@ -59,6 +59,17 @@ func (a *Allocator) heap(kind Kind, r role) *heap { return &a.heaps[int(kind)*in
 
 func (h *heap) hasImports() bool { return h.role == private && h.kind != DeviceLocal }
 
+// pageBytes returns the reserved bytes of h that are not in chunks.
+func (h *heap) pageBytes() int64 {
+	bytes := h.Reserved()
+	for s := range h.Segments() {
+		if !s.IsRange() {
+			bytes -= s.Size
+		}
+	}
+	return bytes
+}
+
 func (a *Allocator) openedHeap() *heap { return &a.heaps[ownHeaps] }
 
 // sharedHeap returns the heap for an ordinary block.

@@ -1,6 +1,10 @@
 package alloc
 
-import "github.com/gpumem/gpumem/internal/core/progress"
+import (
+	"slices"
+
+	"github.com/gpumem/gpumem/internal/core/progress"
+)
 
 // A hold stands for work that belongs in a queue but is not in its native queue
 // yet. No mark can cover that work, so its ticket is deferred.
@@ -90,8 +94,37 @@ func (h *hold) end() {
 	if !q.batch.open() || q.batch.place >= h.number {
 		work = q.committed()
 	}
-	q.released = max(q.released, work.Number)
+	q.noteRelease(release{h.number, work.Number})
 	h.track.Replace(work)
+}
+
+// A release says that the work of a hold, and of later ones that had ended by then, is
+// covered by a number of its queue. A peer needs it for a free that came during the hold.
+type release struct{ hold, number uint64 }
+
+// maxReleases bounds the list of a queue that is never polled.
+const maxReleases = 16
+
+func (q *Queue) noteRelease(r release) {
+	q.released = slices.DeleteFunc(q.released, func(r release) bool { return r.number <= q.taker.Reached() })
+	if r.number <= q.releasedBy(r.hold) {
+		return
+	}
+	if len(q.released) == maxReleases { // a free during the oldest then waits for the next as well
+		q.released[1].hold = q.released[0].hold
+		q.released = slices.Delete(q.released, 0, 1)
+	}
+	q.released = append(q.released, r)
+}
+
+// releasedBy returns a number that covers the unfinished work of the ended holds up to the given one, or 0.
+func (q *Queue) releasedBy(hold uint64) (number uint64) {
+	for _, r := range q.released {
+		if r.hold <= hold {
+			number = r.number
+		}
+	}
+	return number
 }
 
 // committed is [Queue.submitted], and has q polled, which an earlier number alone would not.

@@ -2,13 +2,19 @@ package alloc
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/core/space"
 )
 
-// errNoAddresses says that the driver will reserve no further range.
-var errNoAddresses = errors.New("no addresses")
+var (
+	// errNoAddresses says that the driver will reserve no further range.
+	errNoAddresses = errors.New("no addresses")
+	// errPageKept ends a request that has only one place, as no room elsewhere would help.
+	errPageKept     = fmt.Errorf("%w: a page that the buffer needs cannot be replaced", ErrOutOfMemory)
+	errStaleMapping = fmt.Errorf("%w: work still uses a page that Shrink gave away", ErrOutOfMemory)
+)
 
 // mappingScratch is reused under the memory turn.
 type mappingScratch struct {
@@ -37,6 +43,8 @@ func (t *attempt) supplyPages() (*block, error) {
 		case ok:
 		case t.need.Resume != nil:
 			return nil, t.blockedFromResuming()
+		case t.need.At != nil && t.a.captures > 0:
+			return nil, fmt.Errorf("%w during a graph capture: Shrink gave it away", errPageKept)
 		case t.need.At != nil:
 			return nil, errStaleMapping
 		default:

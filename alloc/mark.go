@@ -76,11 +76,13 @@ func (s *queueSource) Await(ctx context.Context, number uint64) error {
 // record closes the open number with a mark. After the last mark the number stays
 // open, so that the mark covers later frees too. During a batch the mark stands for
 // the number before it. It needs q.calling.
-func (q *Queue) record(last bool) (err error) {
+func (q *Queue) record(last bool) error {
 	a, set, number := q.a, &q.marks, q.lastSubmitted()
 	switch {
 	case q.sealed:
 		return a.ending.loss // it then has no last mark
+	case a.ending.workEnded() && q != a.debug.queue: // the program may have destroyed an adopted queue
+		return cmp.Or(a.ending.loss, ErrClosed)
 	case q.capture != nil:
 		return fmt.Errorf("%w: an event cannot be recorded", ErrCapturing)
 	case q.batch.open():
@@ -93,24 +95,34 @@ func (q *Queue) record(last bool) (err error) {
 		// First, since the work before a later free may be queued behind the mark.
 		q.cut(0)
 	}
-	m := takeSpare(&set.spare)
-	if m.native == nil {
-		m.queue, m.waiters.Listener = q, m
-		err = a.eventCall("creating an event", func() (err error) {
-			m.native, err = q.stream.NewMark()
-			return err
-		})
-		if err != nil {
-			q.sealed = false
-			return err
-		}
+	if err := q.provideMark(); err != nil {
+		q.sealed = false
+		return err
 	}
+	m := takeSpare(&set.spare)
 	if err := a.eventCall("recording an event", func() error { return q.stream.Record(m.native) }); err != nil {
 		q.sealed, set.spare = false, append(set.spare, m)
 		return err
 	}
 	m.number, set.recorded = number, append(set.recorded, m)
 	return nil
+}
+
+// provideMark makes sure that q has a spare mark. It needs q.calling.
+func (q *Queue) provideMark() error {
+	if len(q.marks.spare) > 0 {
+		return nil
+	}
+	m := &mark{queue: q}
+	m.waiters.Listener = m
+	err := q.a.eventCall("creating an event", func() (err error) {
+		m.native, err = q.stream.NewMark()
+		return err
+	})
+	if err == nil {
+		q.marks.spare = append(q.marks.spare, m)
+	}
+	return err
 }
 
 // recycleMarks looks for a mark that can be used again, so that a steady loop creates none.

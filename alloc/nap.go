@@ -18,8 +18,8 @@ type nap struct {
 	size  int64 // what the ledger counts for it while it is awake
 	// uncounted says that it has left some of its pages, and with them the ledger.
 	uncounted bool
-	// parked is the bytes of the pages that it still has meanwhile, if it is in a guaranteed
-	// pool. They are reserved, so they must not be set aside as well.
+	// parked is the bytes of the pages that it still has meanwhile. They are reserved,
+	// so they are no room for others, and must not be set aside as well.
 	parked int64
 	// losesGuard says that the debug checks' guard is dropped with its contents.
 	losesGuard bool
@@ -148,7 +148,7 @@ func (a *Allocator) withdraw(n *nap, p part) {
 // parkHeld must follow any change to the pages of n.
 func (a *Allocator) parkHeld(n *nap) {
 	h, share, before := a.heapOf(n.block), poolOf(n.block).share(), n.parked
-	if n.parked = 0; n.uncounted && share.Guaranteed() {
+	if n.parked = 0; n.uncounted {
 		n.parked = min(n.size, h.Held(n.block))
 	}
 	h.account.Park(n.parked-before, share)

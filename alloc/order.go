@@ -88,13 +88,7 @@ func (q *Queue) orderAfterPeer(ctx context.Context, work ticket) error {
 
 // waitForMark queues a wait for the pinned mark m.
 func (q *Queue) waitForMark(m *mark) error {
-	return q.exclusively(forever, func() error {
-		switch {
-		case q.sealed:
-			return errQueueClosed
-		case q.capture != nil:
-			return ErrCapturing
-		}
+	return q.submitting(nil, func() error {
 		q.a.counts.EventCalls++
 		return q.a.callAcross(m.queue.a != q.a, "waiting for an event", func() error { return q.stream.Wait(m.native) })
 	})

@@ -66,7 +66,7 @@ func (a *Allocator) AllocOrdered(r Request, o Order) (Buffer, error) {
 		d.pool.forget(p)
 	}
 	accept := func() error {
-		d.forCallback = a.pressure.calling() // the worker could not tell
+		d.forCallback = a.inCallback() // the worker could not tell
 		return d.pool.expect(p)
 	}
 	if err := d.queue.pushOrdered(commit, o, accept); err != nil || r.Size == 0 {

@@ -178,7 +178,7 @@ func (m *mirror) link(stamps []stamp) {
 			if committed.Track == nil {
 				committed = q.committed()
 			}
-			work = q.at(min(committed.Number, max(s.open, q.released)))
+			work = q.at(min(committed.Number, max(s.open, q.releasedBy(s.holds))))
 		}
 		if last := len(m.links) - 1; last >= 0 && m.links[last].work == work {
 			m.links = m.links[:last]

@@ -1,12 +1,9 @@
 package alloc
 
 import (
-	"bytes"
 	"cmp"
 	"context"
-	"runtime"
 	"slices"
-	"sync"
 	"time"
 )
 
@@ -15,17 +12,6 @@ import (
 const maxIdleRetries = 3
 
 type pressureFunc func(context.Context, *OutOfMemoryError) (retry bool)
-
-type pressureState struct {
-	callbacks []*pressureFunc // replaced, never changed in place
-	callers   []caller
-}
-
-// A caller is a goroutine that is inside a function of the program's, for a request.
-type caller struct {
-	goroutine string
-	nested    bool // Close waits for it
-}
 
 // relief is what an attempt remembers of its calls to the program.
 type relief struct {
@@ -53,20 +39,20 @@ func (a *Allocator) OnPressure(f func(context.Context, *OutOfMemoryError) (retry
 	if !a.valid() {
 		return func() {}
 	}
-	entry, p := (*pressureFunc)(&f), &a.pressure
+	entry := (*pressureFunc)(&f)
 	a.lock()
 	defer a.leave()
-	p.callbacks = append(slices.Clip(p.callbacks), entry)
+	a.onPressure = append(slices.Clip(a.onPressure), entry)
 	return func() {
 		a.lock()
 		defer a.leave()
-		p.callbacks = slices.DeleteFunc(slices.Clone(p.callbacks), func(e *pressureFunc) bool { return e == entry })
+		a.onPressure = slices.DeleteFunc(slices.Clone(a.onPressure), func(e *pressureFunc) bool { return e == entry })
 	}
 }
 
 // askProgram calls the callbacks in turn until one asks for a retry.
 func (t *attempt) askProgram() (changed bool, err error) {
-	a, r, callbacks := t.a, &t.relief, t.a.pressure.callbacks
+	a, r, callbacks := t.a, &t.relief, t.a.onPressure
 	if len(callbacks) == 0 || r.declined || t.hopeless() || t.inCallback() {
 		return false, nil
 	}
@@ -79,10 +65,7 @@ func (t *attempt) askProgram() (changed bool, err error) {
 		return false, nil
 	}
 	oom, retry := t.outOfMemory(cmp.Or(t.cause, errOverLimit)), false
-	t.shift.setAsking(true)
-	defer t.shift.setAsking(false)
 	err = t.callBack(func() error {
-		defer beginRelieving()()
 		return within(cmp.Or(t.untilClosed, t.ctx), a.ctx, func(ctx context.Context) error {
 			retry = slices.ContainsFunc(callbacks, func(f *pressureFunc) bool { return *f != nil && (*f)(ctx, oom) })
 			return nil
@@ -94,23 +77,6 @@ func (t *attempt) askProgram() (changed bool, err error) {
 		return true, err
 	}
 	return false, err
-}
-
-// relieving has the goroutines that are in a pressure callback. It is for all allocators,
-// as the callback of one may put another to sleep.
-var relieving sync.Map
-
-func beginRelieving() (end func()) {
-	self := goroutineID()
-	if _, already := relieving.LoadOrStore(self, struct{}{}); already {
-		return func() {}
-	}
-	return func() { relieving.Delete(self) }
-}
-
-func isRelieving(goroutine string) bool {
-	_, ok := relieving.Load(goroutine)
-	return ok
 }
 
 // makesProgress counts a call of the callbacks, and reports whether it is worth making. They may
@@ -129,43 +95,4 @@ func (t *attempt) makesProgress() bool {
 	}
 	r.retried = true
 	return r.idleRetries < maxIdleRetries
-}
-
-// callBack calls a function of the program's for the request. That function's own
-// requests do not wait for room, as they would stand in line behind this one.
-func (t *attempt) callBack(f func() error) error {
-	t.place.waited.start()
-	defer t.place.waited.stop()
-	defer t.a.beginCallback(t.nested)()
-	return t.a.callProgram(f)
-}
-
-// beginCallback makes this goroutine a caller until end. It steps out unless it is nested.
-func (a *Allocator) beginCallback(nested bool) (end func()) {
-	p, self, stepIn := &a.pressure, caller{goroutineID(), nested}, func() {}
-	if p.callers = append(p.callers, self); !nested {
-		stepIn = a.stepOut()
-	}
-	return func() {
-		i := slices.Index(p.callers, self)
-		p.callers = slices.Delete(p.callers, i, i+1)
-		stepIn()
-	}
-}
-
-func (t *attempt) inCallback() bool { return t.forCallback || t.a.pressure.calling() }
-
-// calling reports whether this goroutine is a caller.
-func (p *pressureState) calling() bool { return p.callingFor(false) || p.callingFor(true) }
-
-func (p *pressureState) callingFor(nested bool) bool {
-	return len(p.callers) > 0 && slices.Contains(p.callers, caller{goroutineID(), nested})
-}
-
-// goroutineID returns the start of the goroutine's traceback, "goroutine 7". A
-// callback's requests need not carry its context, so nothing else identifies them.
-func goroutineID() string {
-	var traceback [32]byte
-	id, _, _ := bytes.Cut(traceback[:runtime.Stack(traceback[:], false)], []byte(" ["))
-	return string(id)
 }

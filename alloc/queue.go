@@ -38,7 +38,7 @@ type Queue struct {
 	lastHold   *hold
 	openHolds  int           // those from Hold
 	holdsBegun atomic.Uint64 // batches count as well; peers read it too
-	released   uint64        // the highest number that has replaced the ticket of a hold
+	released   []release
 	capture    *Graph
 	batch      batch
 
@@ -274,14 +274,23 @@ func (q *Queue) exclusively(ctx context.Context, f func() error) error {
 	return f()
 }
 
-// call makes one driver call on the stream, unless q is sealed.
-func (q *Queue) call(doing string, f func() error) error {
+// submitting is exclusively for work that was prepared for capture or, if that is nil, to
+// run. It refuses if q has been sealed, or a capture has begun or ended, in between.
+func (q *Queue) submitting(capture *Graph, f func() error) error {
 	return q.exclusively(forever, func() error {
-		if q.sealed {
+		switch {
+		case q.sealed:
 			return errQueueClosed
+		case q.capture != capture:
+			return ErrCapturing
 		}
-		return q.a.call(doing, f)
+		return f()
 	})
+}
+
+// call makes one driver call on the stream, outside any capture.
+func (q *Queue) call(doing string, f func() error) error {
+	return q.submitting(nil, func() error { return q.a.call(doing, f) })
 }
 
 // queued adds tickets for all the work queued so far, submitted or not.

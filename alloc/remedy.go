@@ -98,7 +98,7 @@ func (t *attempt) takeMemory() (bool, error) {
 	case errors.Is(err, errBusy):
 		err = t.awaitOwnWork()
 		t.restart()
-	case errors.Is(err, ErrOutOfMemory):
+	case errors.Is(err, ErrOutOfMemory) && !errors.Is(err, errPageKept):
 		t.cause, err = err, nil
 	}
 	return true, err

@@ -2,7 +2,6 @@ package alloc
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -14,14 +13,14 @@ type shift struct {
 	a      *Allocator
 	pool   *Pool  // nil for all
 	queue  *Queue // of its copies; nil until the first
+	queued ticket // the last of those
 	naps   []*nap
 	waking bool
 	cover  *cover // nil unless it is waking
 	caller string // its goroutine
 	// pin is deferred until the end, so that no block of naps is reused meanwhile.
-	pin    progress.Track
-	asking bool          // it is in a pressure callback
-	news   chan struct{} // closed when it begins to ask, or ends
+	pin  progress.Track
+	news chan struct{} // closed when it calls the program, or ends
 }
 
 // beginShift waits for the shifts that may be at work on the same blocks or scratch.
@@ -31,7 +30,10 @@ func (a *Allocator) beginShift(ctx context.Context, p *Pool, waking bool) (*shif
 	}
 	for self := goroutineID(); ; {
 		i := slices.IndexFunc(a.sleep.shifts, overlaps)
-		mayWaitForUs := func(s *shift) bool { return s.caller == self || s.asking && overlaps(s) && isRelieving(self) }
+		mayWaitForUs := func(s *shift) bool {
+			return s.caller == self || overlaps(s) && callers.has(func(c caller) bool { return c.shift == s }) &&
+				callers.has(func(c caller) bool { return c.goroutine == self })
+		}
 		switch {
 		case a.err != nil:
 			return nil, a.err
@@ -52,11 +54,11 @@ func (a *Allocator) beginShift(ctx context.Context, p *Pool, waking bool) (*shif
 	}
 }
 
-// setAsking has those who wait for s, which may be nil, look again at whether they may.
-func (s *shift) setAsking(asking bool) {
+// tell has those who wait for s, which may be nil, look again at whether they may.
+func (s *shift) tell() {
 	if s != nil {
 		close(s.news)
-		s.asking, s.news = asking, make(chan struct{})
+		s.news = make(chan struct{})
 	}
 }
 
@@ -81,31 +83,43 @@ func (s *shift) copy(n *nap, p part, toHost bool) error {
 	if p.saved.block == nil {
 		return nil
 	}
-	if err := s.openQueue(); err != nil {
-		return err
-	}
 	dst, src := bufferOf(n.block).view(p.from, p.size).span(), p.saved.span()
 	if toHost {
 		dst, src = src, dst
 	}
-	return s.queue.call("copying", func() error { return s.queue.stream.Copy(dst, src) })
+	return s.submit("copying", func(on Stream) error { return on.Copy(dst, src) })
+}
+
+// submit queues work. It makes sure of a mark first, as the wait for that work must not fail for want of one.
+func (s *shift) submit(doing string, work func(Stream) error) error {
+	if err := s.openQueue(); err != nil {
+		return err
+	}
+	q := s.queue
+	return q.submitting(nil, func() error {
+		if err := q.provideMark(); err != nil {
+			return err
+		}
+		s.queued = q.taker.Now()
+		return q.a.call(doing, func() error { return work(q.stream) })
+	})
 }
 
 // finishCopies waits whatever the caller's context, as the memory on both sides is
 // about to be reused. If even that fails, nothing is safe and the allocator stops.
 func (s *shift) finishCopies() error {
 	a := s.a
-	if s.queue == nil || a.err != nil {
+	if a.err != nil {
 		return a.err
 	}
-	if err := retry(func() error { return a.await(forever, s.queue.taker.Now()) }); err != nil && a.err == nil {
-		a.stop(fmt.Errorf("waiting for the copies of a sleep or a wake: %w: %w", ErrDeviceLost, err))
+	if err := retry(func() error { return a.await(forever, s.queued) }); err != nil {
+		a.loseTrack("waiting for the copies of a sleep or a wake", err)
 	}
 	return a.err
 }
 
 // end wakes the blocks that have all their pages, if awaken is set. Its copies have finished.
-func (s *shift) end(awaken bool) (err error) {
+func (s *shift) end(awaken bool) error {
 	a := s.a
 	defer func() {
 		a.sleep.shifts = slices.DeleteFunc(a.sleep.shifts, func(other *shift) bool { return other == s })
@@ -122,8 +136,18 @@ func (s *shift) end(awaken bool) (err error) {
 	}
 	s.pin.Replace()
 	a.check()
-	if s.queue != nil {
-		err = errors.Join(retry(s.queue.seal), a.tidyAll())
+	if s.queue == nil {
+		return nil
+	} else if s.queue.seal() != nil {
+		a.retiring.add(unsealed{s.queue})
 	}
-	return err
+	return a.tidyAll()
+}
+
+// An unsealed is the queue of a shift whose last mark the driver has failed to record.
+type unsealed struct{ queue *Queue }
+
+func (u unsealed) checkRetired() (bool, error) {
+	err := u.queue.seal()
+	return err == nil, err
 }

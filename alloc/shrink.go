@@ -8,8 +8,6 @@ import (
 	"github.com/gpumem/gpumem/internal/core/space"
 )
 
-var errStaleMapping = fmt.Errorf("%w: a page that Shrink gave away cannot be replaced during a graph capture", ErrOutOfMemory)
-
 // Shrink makes g size bytes long, rounded up to a page, unless it is shorter. The
 // rest is freed as [Allocator.Free] would: work queued so far may still touch it,
 // and then its pages serve other buffers.

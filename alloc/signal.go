@@ -3,7 +3,7 @@ package alloc
 import (
 	"cmp"
 	"context"
-	"fmt"
+	"errors"
 	"slices"
 )
 
@@ -129,8 +129,12 @@ func (q *Queue) watchSignals() {
 			}
 			return a.await(forever, work)
 		})
-		if !work.Done() {
-			a.stop(cmp.Or(a.err, fmt.Errorf("signalling a timeline: %w: %w", ErrDeviceLost, err)))
+		switch {
+		case work.Done():
+		case errors.Is(err, ErrCapturing) && a.err == nil: // the capture of another queue bars the default one
+			_ = a.errand(a.ctx).sleep(nil, wakeOn{timer: true})
+		default:
+			a.loseTrack("signalling a timeline", err)
 			q.deliverFirst(a.err)
 		}
 	}

@@ -130,13 +130,18 @@ func (q *Queue) send(ctx context.Context, s *staging, dst Buffer, src []byte) er
 	}
 	q.a.copyOnHost(staged.hostBytes(), src[:staged.size], s.helpers, uncached.Copy)
 	err = q.transfer(transfer{dst: dst.view(0, staged.size), src: staged}, nil)
-	if q.a.extraOf(staged.block).staged = true; q.backlog.empty() && q.capture == nil {
-		// The copy is submitted, and the work behind a Hold does not touch the piece.
-		q.a.freeBehind(staged.block, q.taker.Now())
+	q.a.extraOf(staged.block).staged = true
+	q.freePiece(staged)
+	return err
+}
+
+// freePiece frees staged behind its copy. Neither a graph nor the work behind a Hold touches it.
+func (q *Queue) freePiece(staged Buffer) {
+	if q.backlog.empty() {
+		q.a.freeBehind(staged.block, q.committed())
 	} else {
 		q.a.free(staged.block)
 	}
-	return err
 }
 
 func (a *Allocator) copyOnHost(dst, src []byte, helpers int, copyPart func(dst, src []byte)) {
@@ -163,7 +168,7 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 		var inFlight []*downloadPiece
 		defer func() {
 			for _, p := range inFlight {
-				q.a.free(p.staged.block)
+				q.freePiece(p.staged)
 			}
 		}()
 		for from := int64(0); ; {
@@ -205,7 +210,7 @@ func (q *Queue) fetch(staged, src Buffer) (p *downloadPiece, err error) {
 		p.arrived, err = q.recordEvent()
 	}
 	if err != nil {
-		q.a.free(p.staged.block)
+		q.freePiece(p.staged)
 	}
 	return p, err
 }

@@ -12,6 +12,7 @@ import (
 type transfer struct {
 	dst, src Buffer
 	value    byte
+	capture  *Graph // that it is meant for, or nil
 	heldBack bool
 }
 
@@ -21,7 +22,7 @@ func (q *Queue) Fill(dst Buffer, value byte) error {
 		return err
 	}
 	defer q.leave()
-	return q.transfer(transfer{dst: dst, value: value}, nil)
+	return q.transfer(transfer{dst: dst, value: value, capture: q.capture}, nil)
 }
 
 // Copy queues a copy between buffers of equal size that do not overlap, of any
@@ -37,7 +38,7 @@ func (q *Queue) Copy(dst, src Buffer) error {
 		return err
 	}
 	defer q.leave()
-	return q.transfer(transfer{dst: dst, src: src}, nil)
+	return q.transfer(transfer{dst: dst, src: src, capture: q.capture}, nil)
 }
 
 // transfer queues t. If that is held back and then fails or is skipped, it tells
@@ -46,6 +47,8 @@ func (q *Queue) transfer(t transfer, skipped func(error)) error {
 	// Both first, so that a transfer which is refused declares no use.
 	if err := cmp.Or(q.checkOperand(t.dst), q.checkOperand(t.src)); err != nil {
 		return err
+	} else if q.capture != t.capture {
+		return ErrCapturing
 	}
 	dstPrior, err := q.declareUse(t.dst)
 	if err != nil {
@@ -79,11 +82,11 @@ func (q *Queue) transfer(t transfer, skipped func(error)) error {
 }
 
 func (q *Queue) submitTransfer(ctx context.Context, t transfer) error {
-	return q.withOperand(ctx, t.dst, func(dst Span) error {
+	return q.withOperand(ctx, t.dst, t.capture, func(dst Span) error {
 		if t.src.block == nil {
 			return q.callAwake(t, "filling", func() error { return q.stream.Fill(dst, t.value) })
 		}
-		return q.withOperand(ctx, t.src, func(src Span) error {
+		return q.withOperand(ctx, t.src, t.capture, func(src Span) error {
 			return q.callAwake(t, "copying", func() error { return q.stream.Copy(dst, src) })
 		})
 	})
@@ -92,10 +95,8 @@ func (q *Queue) submitTransfer(ctx context.Context, t transfer) error {
 // callAwake makes the driver call for t, unless a Sleep has begun since t was declared.
 // One that begins later gets its mark after the call, and one that finds t held back fails.
 func (q *Queue) callAwake(t transfer, doing string, f func() error) error {
-	return q.exclusively(forever, func() error {
-		if q.sealed {
-			return errQueueClosed
-		} else if !t.heldBack && cmp.Or(q.checkAwake(t.dst), q.checkAwake(t.src)) != nil {
+	return q.submitting(t.capture, func() error {
+		if !t.heldBack && cmp.Or(q.checkAwake(t.dst), q.checkAwake(t.src)) != nil {
 			return ErrAsleep
 		}
 		return q.a.callAcross(t.dst.allocator() != q.a || t.src.block != nil && t.src.allocator() != q.a, doing, f)
@@ -159,7 +160,7 @@ func (a *Allocator) reachesEnd(buf Buffer) (reaches bool) {
 
 // withOperand orders q after the earlier owners of buf, and calls submit with its
 // span. The allocator of buf is not torn down meanwhile.
-func (q *Queue) withOperand(ctx context.Context, buf Buffer, submit func(Span) error) error {
+func (q *Queue) withOperand(ctx context.Context, buf Buffer, capture *Graph, submit func(Span) error) error {
 	a := buf.allocator()
 	var prior ticket
 	var span Span
@@ -187,7 +188,7 @@ func (q *Queue) withOperand(ctx context.Context, buf Buffer, submit func(Span) e
 		})
 	}()
 	// A graph waits when it is launched.
-	if q.capture == nil || a != q.a {
+	if capture == nil {
 		if err := q.orderAfter(ctx, prior); err != nil {
 			return err
 		}

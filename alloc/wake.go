@@ -16,7 +16,8 @@ import (
 //
 // It never waits for room, though like [Allocator.AllocWith] it may wait for the
 // work on freed memory until ctx ends. If it fails, all is still asleep and nothing
-// is lost.
+// is lost. Only a driver that keeps failing to wait for the copies stops the allocator,
+// with [ErrDeviceLost]; that goes for Sleep too.
 func (a *Allocator) Wake(ctx context.Context) error {
 	if err := a.enter(); err != nil {
 		return err
@@ -123,7 +124,7 @@ func (s *shift) renewGuard(n *nap) error {
 	if guard.Size == 0 {
 		return nil
 	}
-	err := s.queue.call("writing a guard", func() error { return s.queue.stream.Fill(guard, guardByte) })
+	err := s.submit("writing a guard", func(on Stream) error { return on.Fill(guard, guardByte) })
 	x.inspect.guarded = err == nil
 	return err
 }
@@ -154,7 +155,7 @@ func (t *attempt) blockedFromResuming() error {
 	if t.a.captures > 0 {
 		return fmt.Errorf("%w: it began during the wake", ErrCapturing)
 	} else if len(work) == 0 || !work[0].Awaitable() {
-		return fmt.Errorf("%w: work that is not submitted yet uses a page that the buffer needs", ErrOutOfMemory)
+		return fmt.Errorf("%w: work that is not submitted yet uses it", errPageKept)
 	}
 	t.busy = work[0]
 	return errBusy

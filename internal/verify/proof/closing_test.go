@@ -327,3 +327,40 @@ func TestCloseOfAnAdoptedQueueOnAStoppedAllocatorSaysThatItHasFailed(t *testing.
 		assert.NoError(t, r.Close())
 	})
 }
+
+func TestCloseWaitsForAnEventThatIsRecordedOnADrainedQueue(t *testing.T) {
+	each(t, rig.Setup{}, map[string]func(r, peer *rig.Rig){
+		"by its Close": func(r, _ *rig.Rig) { r.OK(r.Q1.Close()) },
+		"by a peer":    func(_, peer *rig.Rig) { rig.Start(peer.Close) },
+	}, func(t *testing.T, r *rig.Rig, record func(r, peer *rig.Rig)) {
+		peer := r.Peer()
+		r.OK(r.Q1.Fill(peer.Buffer(peer.Q1, mib), 1))
+		finishQ2 := r.Stall(r.Q2)
+		closing := rig.Start(r.Close)
+		finishQ1 := r.Stall(r.Q1) // an event takes time, even on an idle queue
+		record(r, peer)
+		finishQ2()
+		synctest.Wait()
+		finishQ1()
+		assert.NoError(t, closing.Err())
+	})
+}
+
+func TestCloseOfAnAdoptedQueueLetsNoPeerRecordOnItLater(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		peer := r.Peer()
+		q, err := r.AdoptQueue(r.Sim.NewQueue())
+		r.OK(errors.Join(err, r.Sim.Launch(q.Native()), rig.ErrOf(q.Record()))) // a mark to poll, and no spare one
+		r.Drop(r.Take(q, mib))
+		buf := r.Buffer(q, mib) // its earlier owner's work has no mark yet
+		proceed := r.BlockNext("Mark.Done")
+		use := rig.Start(func() error { return r.Use(peer.Q1, buf) })
+		require.True(t, use.Blocked())
+		closing := rig.Start(r.Close)
+		r.OK(q.Close())
+		r.Sim.DestroyQueue(q.Native())
+		proceed()
+		r.OK(use.Err())
+		assert.ErrorAs(t, closing.Err(), new(*alloc.LeakError))
+	})
+}

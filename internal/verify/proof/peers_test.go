@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -111,6 +112,22 @@ func TestPeerKeepsAFreeBehindAHoldThatEndsInALaterBatch(t *testing.T) {
 	})
 }
 
+func TestPeerKeepsAFreeBehindAHoldAfterManyOthers(t *testing.T) {
+	rig.EachSim(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
+		peer, buf := r.Peer(), r.Buffer(r.Q1, 64*mib)
+		release, err := peer.Q1.Hold()
+		r.OK(errors.Join(err, r.Use(peer.Q1, buf), r.Free(buf), relay(peer.Q1, peer.Q2)))
+		r.OK(peer.Launch(peer.Q1, buf, alloctest.Write, 1))
+		for range 40 { // each has a number of its own, and none is polled
+			release()
+			release, err = peer.Q1.Hold()
+			r.OK(errors.Join(err, peer.Q1.BeginBatch(nil), peer.Q1.EndBatch()))
+		}
+		release()
+		r.Take(r.Q1, 64*mib)
+	})
+}
+
 func TestSharedBufferThatAPeerHasUsedGoesBackOnceItIsFreed(t *testing.T) {
 	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
 		peer, buf := r.Peer(), r.Request(alloc.Request{Queue: r.Q1, Size: 64 * mib, Shareable: true})
@@ -167,17 +184,34 @@ func TestPeersImportIsReleasedByTrim(t *testing.T) {
 }
 
 func TestLivenessPeerThatWasSynchronizedAfterAFreeKeepsNoMemoryBack(t *testing.T) {
-	for _, name := range []string{"own queue", "peer"} {
+	for name, around := range map[string]func(user *rig.Rig, launch func() error){
+		"own queue": func(user *rig.Rig, launch func() error) { user.OK(launch()) },
+		"peer":      func(user *rig.Rig, launch func() error) { user.OK(launch()) },
+		"peer's hold": func(user *rig.Rig, launch func() error) {
+			release, err := user.Q2.Hold()
+			user.OK(errors.Join(err, launch()))
+			release()
+		},
+		"peer's held work": func(user *rig.Rig, launch func() error) {
+			gate := user.NewTimeline()
+			user.OK(errors.Join(user.Q2.WaitFor(gate.At(1)), user.Q2.Submit(launch), gate.Signal(1)))
+			synctest.Wait()
+		},
+	} {
 		for call, do := range map[string]func(*rig.Rig) error{
 			"Alloc": func(r *rig.Rig) error {
 				return rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: 64 * mib}))
 			},
-			"Trim": func(r *rig.Rig) error { return r.Trim(r.Patient()) },
+			"Trim":     func(r *rig.Rig) error { return r.Trim(r.Patient()) },
+			"Shutdown": func(r *rig.Rig) error { return r.Shutdown(r.Patient()) },
 		} {
+			if name == "own queue" && call == "Shutdown" { // it has to wait for that
+				continue
+			}
 			t.Run(name+"/"+call, func(t *testing.T) {
 				rig.EachSim(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
 					user := r
-					if name == "peer" {
+					if name != "own queue" {
 						user = r.Peer()
 					}
 					buf := r.Buffer(r.Q1, 64*mib)
@@ -185,7 +219,7 @@ func TestLivenessPeerThatWasSynchronizedAfterAFreeKeepsNoMemoryBack(t *testing.T
 					r.Drop(buf)
 					r.OK(errors.Join(user.Q2.Synchronize(r.Patient()), r.Q1.Synchronize(r.Patient())))
 					defer user.Stall(user.Q2)()
-					r.OK(user.Sim.Launch(user.Q2.Native())) // it touches no buffer
+					around(user, func() error { return user.Sim.Launch(user.Q2.Native()) }) // it touches no buffer
 					assert.NoError(t, do(r))
 				})
 			})

@@ -303,3 +303,49 @@ func TestLivenessRequestBesideAFragmentedGuaranteeWaitsForAGapThatSavesAPage(t *
 		r.Drop(idle[0], idle[2], others[len(others)-1])
 	})
 }
+
+func TestLivenessRequestWhosePageIsKeptNeitherEvictsNorWaits(t *testing.T) {
+	for name, prepare := range map[string]func(*rig.Rig) (ask func() error){
+		"Grow during a capture": func(r *rig.Rig) func() error {
+			req := alloc.Request{Queue: r.Q1, Size: 4 * mib}
+			g, err := r.NewGrowable(r.Patient(), req, gib)
+			r.OK(errors.Join(err, g.Shrink(r.Patient(), 2*mib), r.Q1.Synchronize(r.Patient())))
+			r.OK(errors.Join(rig.ErrOf(r.NewGrowable(r.Patient(), req, gib)), rig.ErrOf(r.Q1.BeginCapture())))
+			return func() error { return g.Grow(r.Patient(), 4*mib) }
+		},
+		"Wake during a batch": func(r *rig.Rig) func() error {
+			var scraps []alloc.Buffer
+			for range 2 {
+				scraps = append(scraps, r.Buffer(r.Q1, 2*mib))
+				r.Buffer(r.Q1, 2*mib)
+			}
+			model := r.Pool(alloc.PoolOptions{})
+			r.Request(alloc.Request{Queue: r.Q1, Size: mib, Pool: model})
+			r.OK(errors.Join(model.Sleep(r.Patient(), alloc.DropContents), r.Q1.BeginBatch(nil)))
+			r.Drop(scraps...)
+			r.Buffer(r.Q1, 3*mib) // moves a page that the batch has freed under the sleeper
+			return func() error { return model.Wake(r.Patient()) }
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Limited(gib), func(t *testing.T, r *rig.Rig) {
+				other := r.Take(r.Q2, 8*mib)
+				ask := prepare(r)
+				r.Stall(r.Q2)
+				r.Kernel(r.Q2, other, alloctest.Write, 0)
+				r.Drop(other)
+				r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool { return assert.Fail(t, "evicting cannot help") })
+				assert.ErrorIs(t, ask(), alloc.ErrOutOfMemory)
+			})
+		})
+	}
+}
+
+// The reserve is one chunk, as the limit is no whole number of pages.
+func TestWaitingForAnAlignmentThatAFixedReserveLacksFailsAtOnce(t *testing.T) {
+	s := rig.Setup{Options: alloc.Options{Limit: 63 * mib, Reserve: 63 * mib, NoGrow: true}}
+	rig.EachSim(t, s, func(t *testing.T, r *rig.Rig) {
+		_, err := r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: 62 * mib, Align: 2 * mib, Wait: true})
+		assert.ErrorIs(t, err, alloc.ErrOutOfMemory)
+	})
+}

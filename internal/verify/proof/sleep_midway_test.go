@@ -14,9 +14,15 @@ import (
 )
 
 // midway begins a Sleep or a Wake of p, which is between two parts until proceed is called.
-func midway(r *rig.Rig, p *alloc.Pool, wakes bool) (call *rig.Call, proceed func()) {
+// It runs the preparations just before that call.
+func midway(r *rig.Rig, p *alloc.Pool, wakes bool, preparations ...func()) (call *rig.Call, proceed func()) {
 	if wakes {
 		r.OK(p.Sleep(r.Patient(), alloc.KeepContents))
+	}
+	for _, prepare := range preparations {
+		prepare()
+	}
+	if wakes {
 		proceed = r.BlockNext("Stream.Copy", "Copy")
 		return rig.Start(func() error { return p.Wake(r.Patient()) }), proceed
 	}
@@ -41,6 +47,26 @@ func TestGuaranteeHoldsWhileAnotherPoolSleepsOrWakes(t *testing.T) {
 				proceed()
 				r.OK(call.Err())
 				assert.NoError(t, growing.Err())
+			})
+		})
+	}
+}
+
+func TestGuaranteeKeepsItsIdlePagesWhileAPoolWithoutOneSleepsOrWakes(t *testing.T) {
+	for name, wakes := range map[string]bool{"sleeps": false, "wakes": true} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Limited(256*mib), func(t *testing.T, r *rig.Rig) {
+				job, model := r.Guarantee(128*mib), r.Pool(alloc.PoolOptions{})
+				r.Request(alloc.Request{Queue: r.Q1, Size: 128 * mib, Pool: model})
+				call, proceed := midway(r, model, wakes, func() {
+					r.Drop(r.Request(alloc.Request{Queue: r.Q2, Size: 128 * mib, Pool: job}))
+					r.OK(r.Q2.Synchronize(r.Patient()))
+				})
+				rival := rig.Start(func() error { return rig.ErrOf(r.Alloc(r.Q2, 128*mib)) })
+				owed := rig.Start(func() error { return rig.ErrOf(job.Alloc(r.Q2, 128*mib)) })
+				proceed()
+				r.OK(call.Err())
+				assert.NoError(t, owed.Err(), "the rival got %v", rival.Err())
 			})
 		})
 	}
@@ -168,4 +194,31 @@ func TestLimitIsRefusedWhileAWakeMapsAFreedBuffer(t *testing.T) {
 		proceed()
 		r.OK(waking.Err())
 	})
+}
+
+func TestFailureToCreateEventsInASleepOrAWakeStopsNothing(t *testing.T) {
+	for name, contents := range map[string]alloc.Contents{"kept": alloc.KeepContents, "dropped": alloc.DropContents} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+				buf, streams := r.Buffer(r.Q1, 8*mib), r.Sim.Stats().Streams
+				r.OK(errors.Join(r.Q1.Fill(buf, 7), r.Q1.Synchronize(r.Patient())))
+				for _, shift := range []func() error{
+					func() error { return r.Sleep(r.Patient(), contents) },
+					func() error { return r.Wake(r.Patient()) },
+				} {
+					mend := r.Break(alloc.ErrOutOfMemory, "Stream.NewMark")
+					require.NotErrorIs(t, shift(), alloc.ErrDeviceLost)
+					mend()
+					r.OK(shift())
+				}
+				if contents == alloc.KeepContents {
+					r.Holds(r.Q1, buf, 7)
+				}
+				r.Trimmed()
+				r.Sim.FinishAll()
+				r.Trimmed()
+				assert.Equal(t, streams, r.Sim.Stats().Streams)
+			})
+		})
+	}
 }

@@ -27,6 +27,9 @@ type device struct {
 	tookHeadroom atomic.Bool
 	// yielding lets other goroutines run in each call.
 	yielding atomic.Bool
+	// barring has events refused during a capture, as CUDA does on the default queue.
+	barring  atomic.Bool
+	captures atomic.Int64
 	// slow has the next call that takes or maps memory outlast a brief context.
 	slow atomic.Bool
 	// inLaunch, if it is set, runs once, inside the driver's next launch of a graph.
@@ -53,7 +56,16 @@ func newDevice(opts alloctest.SimOptions, faults *injector) *device {
 				(*f)()
 			}
 		}
-		return faults.hook(method)
+		if method == "Stream.Record" && d.barring.Load() && d.captures.Load() > 0 {
+			return alloc.ErrCapturing
+		}
+		err := faults.hook(method)
+		if method == "Stream.BeginCapture" && err == nil {
+			d.captures.Add(1)
+		} else if method == "Stream.EndCapture" {
+			d.captures.Add(-1)
+		}
+		return err
 	})
 	return d
 }

@@ -22,7 +22,8 @@
 //   - a limit is refused, but set once all work has finished and after a Trim;
 //   - a call waits for a peer that was synchronized after the frees;
 //   - a request for more than the limits leave waits for a stalled queue;
-//   - a request that can never fit calls the pressure callback;
+//   - a request that can never fit, or a Grow that has room, calls the pressure callback;
+//   - a request with Wait goes on waiting in an empty allocator;
 //   - a refusal names another limit than the one that live bytes would pass;
 //   - a batch keeps memory that was freed before it began;
 //   - a queue keeps the memory of a buffer on which all its calls were refused;
@@ -36,9 +37,9 @@
 //   - an empty allocator cannot use all its memory, even after a failed sleep, or keeps
 //     native objects.
 //
-// Some programs have a second bound: another limit, a small or unified device, or a
-// cap on the driver's objects. A refusal is then judged only against the room that
-// both bounds leave, and guarantees are not judged.
+// Some programs have a second bound: another limit, a small or unified device, a cap
+// on the driver's objects, or a headroom that another process eats into. A refusal is
+// then judged only against the room that both bounds leave, and guarantees are not judged.
 //
 // # Adding an operation
 //

@@ -120,7 +120,35 @@ func (m *machine) close() error {
 		}
 		m.destroyAdoptedQueues()
 	}
+	m.dev.barring.Store(true)
+	if m.oneIn(4) {
+		return m.closeBesideGuests()
+	}
 	return m.a.Close()
+}
+
+// closeBesideGuests has queues close, which records events on them, while Close waits for the last one.
+func (m *machine) closeBesideGuests() error {
+	q, err := m.a.NewQueue()
+	if err != nil { // it has been shut down
+		return m.a.Close()
+	}
+	m.finishAll()
+	last := m.dev.Stall(q.Native())
+	closed := make(chan error, 1)
+	go func() { closed <- m.a.Close() }()
+	synctest.Wait()
+	for _, q := range m.queues {
+		if q.a == m.a && !q.adopted && len(closed) == 0 {
+			m.stallQueue(q)
+			go func() { _ = q.Close() }() // an open hold or batch may refuse it
+		}
+	}
+	synctest.Wait()
+	last()
+	synctest.Wait()
+	m.unstall()
+	return <-closed
 }
 
 func (m *machine) giveAllBack() {
@@ -161,6 +189,7 @@ func (m *machine) checkNothingLost() {
 		m.must(err)
 		m.writeAndFree(m.receive(buf, m.queues[0], nil, 0))
 	}
+	m.checkNoEndlessWait()
 	if m.oneIn(2) {
 		if m.must(m.a.TrimTo(m.ctx, 0)); m.dev.Stats().Held != 0 && m.Options.Reserve == 0 {
 			m.failf("an empty allocator keeps memory after a trim to 0: %+v", m.a.Stats())
@@ -175,6 +204,18 @@ func (m *machine) checkNothingLost() {
 		m.failf("an empty allocator keeps memory after Trim: %+v", s)
 	}
 	m.checkObjects()
+}
+
+// checkNoEndlessWait checks that an empty allocator serves or refuses a request with Wait for about all of its limit.
+func (m *machine) checkNoEndlessWait() {
+	if m.movableLimit() == 0 && !m.Options.NoGrow || m.twoBounds() || m.Capacity > smallDevice || m.Sim.MaxAddresses != 0 {
+		return
+	}
+	r := alloc.Request{Size: m.left(alloc.DeviceLocal) - m.between(0, granule), Align: 1 << m.IntN(24), Wait: true}
+	m.logf("an empty allocator is asked for %+v", r)
+	if buf, err := m.a.AllocWith(m.ctx, r); !m.refused(err) {
+		m.writeAndFree(m.receive(buf, m.queues[0], nil, r.Align))
+	}
 }
 
 func (m *machine) checkLeaks(err error) {

@@ -279,7 +279,7 @@ func (m *machine) endCapture(g *graph) {
 			m.freeBuffer(b)
 		}
 	}
-	joins := g.declared || !m.oneIn(6)
+	joins := g.declared || !m.oneIn(3)
 	for _, q := range g.branches[1:] {
 		if joins && !g.declared {
 			m.link(q, g.queue)

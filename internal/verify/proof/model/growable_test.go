@@ -55,8 +55,10 @@ func (m *machine) grow() bool {
 func (m *machine) growTo(b *buffer, size int64, owed bool) {
 	m.logf("buffer %d grows to %d", b.id, size)
 	before, checkCalls := b.Buffer, m.checkHopeless(alloc.DeviceLocal, size, b.pool)
+	checkEvictions := m.checkRoomy(size-b.Size(), b.pool)
 	err := b.growable.Grow(m.ctx, size)
 	checkCalls()
+	checkEvictions()
 	m.checkGuarantee(owed, err)
 	m.checkInPlace(b)
 	if m.refused(err) {
@@ -98,6 +100,13 @@ func (m *machine) shrink() bool {
 	m.checkGrown(b, size)
 	m.count(b, (*tally).lose, before-b.Size())
 	m.enter(b)
+	if !regrows && b.Size() < before && m.alone() && m.oneIn(2) { // its pages may have gone by the time of a capture
+		m.finishAll()
+		m.newGrowable()
+		if q := m.ownQueue(); q != nil && m.beginCaptureOn(q) && slices.Contains(m.buffers, b) {
+			m.growTo(b, before, false)
+		}
+	}
 	if regrows && b.Size() < before {
 		m.growTo(b, before, m.local.live+before-b.Size()+m.guaranteed() <= m.Capacity && !m.twoBounds() || b.pool != nil && b.pool.Guaranteed)
 	}

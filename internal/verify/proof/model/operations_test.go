@@ -69,6 +69,7 @@ var everything = weighted(eachExpected([]operation{
 	{"ask for the rest", 6, (*machine).askForTheRest, mayWait},
 	{"contest", 20, (*machine).contest, mayWait},
 	{"begin capture", 6, (*machine).beginCapture, prompt},
+	{"race capture", 6, (*machine).raceCapture, mayWait},
 	{"capture", 120, (*machine).capture, mayWait},
 	{"launch", 50, (*machine).launchGraph, prompt},
 	{"close graph", 30, (*machine).closeGraph, prompt},

@@ -134,7 +134,12 @@ func (m *machine) stallPeerAfterUse() bool {
 	for _, q := range m.queues {
 		if q.a != m.a {
 			m.stallQueue(q)
+			release := func() {}
+			if m.oneIn(2) {
+				release = insistOn(m, q.Hold)
+			}
 			m.must(q.sim.Launch(q.Native()))
+			release()
 		}
 	}
 	return true

@@ -173,6 +173,20 @@ func (m *machine) checkHopeless(kind alloc.Kind, size int64, p *pool) (after fun
 	}
 }
 
+// checkRoomy is for a call that needs size bytes in one place. It may be refused that, but if
+// there is room, the function that it returns checks that nothing was evicted.
+func (m *machine) checkRoomy(size int64, p *pool) (after func()) {
+	if p.lacks(roundUp(size)) || !m.alone() || !m.roomy(alloc.Request{Size: size}) {
+		return func() {}
+	}
+	_, before := m.cached()
+	return func() {
+		if _, calls := m.cached(); calls != before && !m.noteFaults() {
+			m.failf("%d bytes have room, but the pressure callback was called", size)
+		}
+	}
+}
+
 // emptyCache takes the cached buffers back.
 func (m *machine) emptyCache() {
 	m.mu.Lock()

@@ -119,6 +119,7 @@ func newSetup(d dice) setup {
 		if s.Options.Limit == s.Capacity && s.Sure == s.Capacity && !s.twoBounds() {
 			s.Capacity += d.between(1, miB)
 			s.Sure, s.Options.Limit, s.Options.Reserve = s.Capacity, s.Capacity, s.Capacity
+			s.Options.NoGrow = d.oneIn(2)
 		}
 	case 6, 7:
 		s.Options.Debug = pick(d, []alloc.Debug{alloc.DebugPoison, alloc.DebugGuards, alloc.DebugPoison | alloc.DebugGuards, alloc.DebugWhole})

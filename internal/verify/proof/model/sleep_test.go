@@ -3,6 +3,7 @@ package model
 import (
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"testing/synctest"
 
@@ -344,9 +345,15 @@ func (m *machine) recountSleepers(stats alloc.Stats) {
 // wake frees whatever it takes for the wake to succeed. Only a buffer or a graph needs memory,
 // and all of them fit if they did before and nothing has taken their room.
 func (m *machine) wake(subject sleeper, needsMemory, fits bool) {
-	for {
+	for starved := m.Faults && len(m.held) == 0 && m.oneIn(2); ; starved = false {
+		if starved { // more often than the allocator tries again
+			m.faults.arm([]string{"Stream.NewMark"}, 0, math.MaxInt, errNoRoom)
+		}
 		maps := m.dev.maps.Load()
 		err := subject.Wake(m.ctx)
+		if starved {
+			m.faults.disarm()
+		}
 		m.logf("wake: %v", err)
 		oom, full := errors.AsType[*alloc.OutOfMemoryError](err)
 		if full && oom.Requested == 0 {
