@@ -19,6 +19,7 @@ type captureState struct {
 	declared []*Queue         // those whose events the program records itself
 	marks    []CaptureMark    // of its events
 	start    progress.Tickets // what every branch is ordered after
+	early    []earlyUse
 
 	unfreed  int      // buffers from the scratch
 	crossing []*block // freed, but no one branch is ordered after all their work yet
@@ -168,7 +169,7 @@ func (g *Graph) end() error {
 		for _, q := range g.queues {
 			q.setCapture(nil)
 		}
-		g.queues, g.declared, g.start, g.scratch.capturing, g.failed = nil, nil, nil, false, err != nil
+		g.queues, g.declared, g.start, g.early, g.scratch.capturing, g.failed = nil, nil, nil, nil, false, err != nil
 		return err
 	})
 }
@@ -197,10 +198,16 @@ func (g *Graph) admit(b *block, d *demand) {
 	g.retain(b)
 }
 
-// noteRealUse keeps b from becoming scratch again, as work outside a capture touches it.
-func noteRealUse(b *block) {
-	if x := ownerOf(b).extra; x != nil {
-		x.escaped = true
+// noteRealUse keeps b from becoming scratch again, as q touches it outside a capture. q may
+// yet join the capture that has allocated b.
+func noteRealUse(q *Queue, b *block) {
+	x := ownerOf(b).extra
+	if x == nil {
+		return
+	}
+	x.escaped = true
+	if g, u := x.capture, (earlyUse{q, bufferOf(b)}); g != nil && g.capturing() && !slices.Contains(g.early, u) {
+		g.early = append(g.early, u)
 	}
 }
 

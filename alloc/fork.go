@@ -74,7 +74,7 @@ func (q *Queue) orderAfterJunction(j *junction) error {
 	wait := func() error {
 		return q.a.call("waiting for an event in a capture", func() error { return forker.WaitInCapture(j.native) })
 	}
-	return g.whileCapturing(func() (err error) {
+	err := g.whileCapturing(func() (err error) {
 		if q.capture == g {
 			err = q.exclusively(forever, wait)
 		} else {
@@ -86,6 +86,34 @@ func (q *Queue) orderAfterJunction(j *junction) error {
 		}
 		return err
 	})
+	if err != nil {
+		return err
+	}
+	return g.followEarlyUses(q)
+}
+
+// An earlyUse is that of a capture's buffer by a queue that was no branch at the time.
+type earlyUse struct {
+	queue *Queue
+	buf   Buffer
+}
+
+// followEarlyUses gives the branch q the order that it would have had from a later Use.
+func (g *Graph) followEarlyUses(q *Queue) error {
+	for {
+		i := slices.IndexFunc(g.early, func(u earlyUse) bool { return u.queue == q })
+		if i < 0 {
+			return nil
+		}
+		u := g.early[i]
+		g.early = slices.Delete(g.early, i, i+1)
+		if b, _ := u.buf.liveBlock(); b != nil {
+			if err := g.followEarlierOwners(q, b); err != nil {
+				g.early = append(g.early, u) // for a wait that is tried again
+				return err
+			}
+		}
+	}
 }
 
 // followEarlierOwners orders the branch q, which is about to use b, after the

@@ -144,7 +144,7 @@ func (g *Graph) enqueue(q *Queue, accept func(*Queue, *task) error, run func(con
 	}
 	g.prior.Prune()
 	prior, launch := slices.Clone(g.prior), new(progress.Track)
-	t := &task{prior: prior, launchesGraph: true, skip: func(error) { launch.Replace(q.taker.Now()) }}
+	t := &task{prior: prior, launchesGraph: true, skip: func(error) { launch.Replace(q.committed()) }}
 	t.run = func(ctx context.Context) error {
 		defer q.beginSubmission(launch)()
 		for _, work := range prior {
@@ -191,9 +191,9 @@ func (g *Graph) close() error {
 }
 
 // noteLaunches adds those that the program has queued or captured itself. There are no
-// new ones while g is asleep, and a ticket for them would have a wake find its scratch room.
+// new ones while its scratch is asleep, and a ticket for them would have a wake find that room.
 func (g *Graph) noteLaunches() {
-	if g.asleep() {
+	if slices.Contains(g.queue.a.sleep.scratches, g.scratch) {
 		return
 	}
 	for _, q := range g.users {

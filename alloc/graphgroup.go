@@ -151,6 +151,6 @@ func (g *Graph) inTurn(ctx context.Context, q *Queue, launch func() error) error
 		return err
 	}
 	err := launch()
-	g.order.last = q.taker.Now()
+	g.order.last = q.committed()
 	return err
 }

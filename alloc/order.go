@@ -31,7 +31,7 @@ func (q *Queue) waitOnDevice(ctx context.Context, work ticket) error {
 		return nil
 	}
 	from := queueOf(work)
-	m, err := from.pin(ctx, work.Number)
+	m, err := from.pinToWait(ctx, work.Number, q.capture != nil)
 	if m == nil {
 		return err
 	}
@@ -59,13 +59,13 @@ func (q *Queue) orderAfterPeer(ctx context.Context, work ticket) error {
 		return nil
 	}
 	from := queueOf(work)
-	peer := from.a
+	peer, captured := from.a, q.capture != nil
 	err := q.a.visit(peer, func() error {
 		if work.Done() {
 			return nil
 		}
 		return peer.serveGuest(ctx, func(ctx context.Context) error {
-			m, err := from.pin(q.a.ctx, work.Number)
+			m, err := from.pinToWait(q.a.ctx, work.Number, captured)
 			if m == nil {
 				return err
 			}
@@ -84,6 +84,17 @@ func (q *Queue) orderAfterPeer(ctx context.Context, work ticket) error {
 	}
 	q.peerWait = work
 	return nil
+}
+
+// pinToWait is pin for a wait by another queue. One that is captured cannot wait, so it
+// is worth asking first whether the work has finished.
+func (q *Queue) pinToWait(ctx context.Context, number uint64, captured bool) (*mark, error) {
+	if captured && number > q.taker.Reached() {
+		if err := q.poll(); err != nil {
+			return nil, err
+		}
+	}
+	return q.pin(ctx, number)
 }
 
 // waitForMark queues a wait for the pinned mark m.

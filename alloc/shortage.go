@@ -195,7 +195,7 @@ func (t *attempt) orderBehindOthers() (bool, error) {
 		return false, err
 	}
 	defer a.memoryTurn.release()
-	if t.ended() != nil || t.takeReady() || a.captures > 0 {
+	if t.recheck() != nil || t.takeReady() || a.captures > 0 {
 		return true, nil
 	}
 	a.flushRecent()

@@ -171,7 +171,7 @@ func (q *Queue) beginSubmission(deferred *progress.Track) (end func()) {
 	}
 	s.submissions[deferred] = ended
 	return func() {
-		deferred.Replace(q.taker.Now())
+		deferred.Replace(q.committed())
 		delete(s.submissions, deferred)
 		close(ended)
 	}

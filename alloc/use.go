@@ -40,6 +40,9 @@ func (q *Queue) declareUse(buf Buffer) (prior ticket, err error) {
 	if buf.block == nil {
 		return prior, nil
 	}
+	for q.capture != nil && q.capture.branchOf(q) < 0 { // the driver may yet refuse to capture it
+		_ = q.exclusively(forever, func() error { return nil })
+	}
 	a, capture := buf.allocator(), q.capture
 	err = q.a.visit(a, func() error {
 		b, err := q.checkUse(buf, capture)
@@ -55,7 +58,7 @@ func (q *Queue) declareUse(buf Buffer) (prior ticket, err error) {
 			err = capture.followEarlierOwners(q, b)
 		default:
 			a.addUser(b, q)
-			noteRealUse(b)
+			noteRealUse(q, b)
 			prior = space.PriorWork(b)
 		}
 		return err

@@ -151,6 +151,9 @@ func (s *Set) Stats() Stats {
 	return *s.published.Load()
 }
 
+// closeTries is for the last removal, which the caller cannot repeat.
+const closeTries = 3
+
 // Close stops the heartbeat and waits for it to end, removes the remaining
 // members and closes the driver. The set is gone even if Close reports an
 // error. Later calls do nothing.
@@ -164,7 +167,12 @@ func (s *Set) Close() error {
 	if s.driver == nil {
 		return nil
 	}
-	err := s.remove(slices.Collect(maps.Keys(s.members)))
+	var err error
+	for range closeTries {
+		if err = s.remove(slices.Collect(maps.Keys(s.members))); err == nil {
+			break
+		}
+	}
 	err = errors.Join(err, s.check("close", s.driver.Close()))
 	s.driver, s.members, s.queue = nil, nil, nil
 	s.stats.Members, s.stats.Bytes = 0, 0

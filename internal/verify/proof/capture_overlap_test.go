@@ -60,6 +60,57 @@ func TestCaptureThatEndsDuringAFillLetsItOvertakeNoEarlierOwner(t *testing.T) {
 	})
 }
 
+func TestCaptureThatBeginsBetweenTwoPiecesKeepsNoStaging(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		buf, release := r.Buffer(r.Q1, 32*mib), r.Stall(r.Q1)
+		upload := rig.Start(func() error { return r.Q1.Upload(r.Patient(), buf, make([]byte, 32*mib)) })
+		g, err := r.Q1.BeginCapture()
+		r.OK(err)
+		release()
+		require.ErrorIs(t, upload.Err(), alloc.ErrCapturing)
+		r.OK(errors.Join(g.End(), r.Trim(r.Patient())))
+		assert.Zero(t, r.Stats().Host.Reserved)
+	})
+}
+
+func TestCaptureThatRefusesALaunchKeepsNoMemoryOfThatGraph(t *testing.T) {
+	rig.EachSim(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		g, err := r.Q2.BeginCapture()
+		r.OK(err)
+		r.Drop(r.Take(r.Q2, 64*mib))
+		r.OK(g.End())
+		proceed := r.BlockNext("Stream.Record")
+		begin := rig.Begin(r.Q1.BeginCapture)
+		late := rig.Start(func() error { return g.Launch(r.Q1) })
+		proceed()
+		require.ErrorIs(t, late.Err(), alloc.ErrCapturing)
+		r.OK(errors.Join(begin.Err(), g.Close()))
+		r.Take(r.Q2, 64*mib)
+	})
+}
+
+func TestCaptureThatBeginsAndEndsDuringAFrugalRequestKeepsItsScratch(t *testing.T) {
+	s := rig.Setup{Options: alloc.Options{Frugal: true, TrackHeadroom: true, Headroom: mib}}
+	rig.InBubble(t, s.Paged(false), func(t *testing.T, r *rig.Rig) {
+		spare := r.Buffer(r.Q2, 8*mib)
+		r.Buffer(r.Q2, 24*mib)
+		answer := r.BlockNext("Stream.Capturing")
+		request := rig.Begin(func() (alloc.Buffer, error) { return r.Alloc(r.Q1, 8*mib) })
+		begin, read := rig.Begin(r.Q1.BeginCapture), r.BlockNext("FreeMemory")
+		answer()
+		g := begin.Result(t)
+		require.True(t, request.Blocked())
+		r.OK(errors.Join(r.Free(spare), r.Q2.Synchronize(r.Patient())))
+		r.Drop(r.Take(r.Q1, 8*mib))
+		r.OK(g.End())
+		read()
+		buf := request.Result(t)
+		r.Kernel(r.Q1, buf, alloctest.Write, 7)
+		r.OK(g.Launch(r.Q1))
+		r.Holds(r.Q1, buf, 7)
+	})
+}
+
 // A barringDevice has blocking streams: while one is captured, the default queue refuses an event.
 type barringDevice struct {
 	*alloctest.Sim

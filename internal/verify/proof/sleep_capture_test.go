@@ -173,3 +173,18 @@ func TestWakeThatNeedsNoMemoryIsNotRefused(t *testing.T) {
 		assert.NoError(t, r.Wake(r.Patient()))
 	})
 }
+
+func TestOrderDeclaredGraphBesideASleepingPoolKeepsItsScratchForItsLaunch(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(_ *testing.T, r *rig.Rig) {
+		p := r.Pool(alloc.PoolOptions{})
+		untouched := r.Request(alloc.Request{Queue: r.Q1, Pool: p, Size: 2 * mib})
+		g, err := r.Q1.DeclareCapture()
+		r.OK(err)
+		scratch := r.Buffer(r.Q1, 100*mib)
+		r.Drop(scratch, untouched) // the graph retains both
+		r.OK(errors.Join(g.End(), g.Use(r.Q1), p.Sleep(r.Patient(), alloc.DropContents)))
+		r.Kernel(r.Q1, scratch, alloctest.Write, 1) // the program's own launch
+		r.OK(g.Close())
+		r.Take(r.Q2, 100*mib)
+	})
+}

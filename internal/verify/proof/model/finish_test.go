@@ -120,7 +120,9 @@ func (m *machine) close() error {
 		}
 		m.destroyAdoptedQueues()
 	}
-	m.dev.barring.Store(true)
+	if m.dev.barring.Store(true); m.Faults {
+		m.faults.arm([]string{"Residency.Remove", "Residency.Commit"}, 0, m.IntN(3), errInjected)
+	}
 	if m.oneIn(4) {
 		return m.closeBesideGuests()
 	}

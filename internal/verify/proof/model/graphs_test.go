@@ -80,6 +80,9 @@ func (m *machine) beginCapture() bool {
 		m.order(writer, q)
 	}
 	if m.beginCaptureOn(q); q.capture != nil {
+		if m.oneIn(4) {
+			m.finishAll()
+		}
 		m.captureAfter(q.capture, b, written)
 	}
 	m.tolerate(written.Close())
@@ -90,9 +93,10 @@ func (m *machine) beginCapture() bool {
 // is refused, it orders the launches on any queue.
 func (m *machine) captureAfter(g *graph, b *buffer, written *alloc.Event) {
 	m.logf("the capture waits for an event of queue %d", b.writer.id)
+	finished := len(m.held) == 0 && m.peer == nil && m.dev.Stats().Unfinished == 0
 	if err := g.queue.Wait(written); err == nil {
 		b.awaiter = g
-	} else if b.writer == g.queue || !errors.Is(err, alloc.ErrCapturing) {
+	} else if finished || b.writer == g.queue || !errors.Is(err, alloc.ErrCapturing) {
 		m.tolerate(err)
 	}
 	if m.captureOlder(g, b); !m.sleeping && m.oneIn(2) { // while that work is likely to be unfinished
@@ -204,10 +208,28 @@ func (m *machine) fork(g *graph) {
 	if g.declared {
 		m.logf("queue %d is declared a branch", q.id)
 		m.insist(func() error { return g.DeclareBranch(q.Queue) })
+	} else if g.group == nil && m.alone() && !m.Faults && m.oneIn(2) {
+		m.forkAfterUse(g, q)
+		return
 	} else {
 		m.link(pick(m.dice, g.branches), q)
 	}
 	q.capture, g.branches = g, append(g.branches, q)
+}
+
+// forkAfterUse has q name a buffer of the capture before it waits for a fork that is older than that buffer.
+func (m *machine) forkAfterUse(g *graph, q *queue) {
+	fork := insistOn(m, g.queue.Record)
+	m.captureScratch(g)
+	b := m.allocOn(g.queue)
+	if b != nil {
+		m.must(m.a.Use(q.Queue, b.Buffer))
+		b.encoded, b.users = true, append(b.users, q)
+	}
+	m.must(errors.Join(q.Wait(fork), fork.Close()))
+	if q.capture, g.branches = g, append(g.branches, q); b != nil {
+		m.captureKernel(q, b)
+	}
 }
 
 // link orders the later captured work of to after that of from.
@@ -385,6 +407,16 @@ func (m *machine) launchOn(g *graph, q *queue) bool {
 		m.launch(q, k)
 	}
 	return true
+}
+
+// launchBesideSleepers launches a declared graph that touches no pool, with no further call of Use.
+func (m *machine) launchBesideSleepers() bool {
+	g := pick(m.dice, m.graphs)
+	if m.sleepsWhole || g == nil || !g.declared || g.group != nil || slices.ContainsFunc(g.kernels, func(k kernel) bool { return k.buffer.pool != nil }) {
+		return false
+	}
+	q := pick(m.dice, g.users)
+	return q != nil && !q.closed && q.running() && m.launchOn(g, q)
 }
 
 func (m *machine) closeGraph() bool {

@@ -74,10 +74,11 @@ type machine struct {
 	fixed       int64 // device bytes that NoGrow keeps reserved
 	uncounted   int64 // host bytes that the debug checks hold
 
-	sleeping  bool
-	regrouped bool      // the group has captured again since the sleep began
-	sleepers  []*buffer // that fell asleep, and are not in buffers
-	saved     int64     // host bytes that hold their contents
+	sleeping    bool
+	sleepsWhole bool      // and not only a pool
+	regrouped   bool      // the group has captured again since the sleep began
+	sleepers    []*buffer // that fell asleep, and are not in buffers
+	saved       int64     // host bytes that hold their contents
 
 	sparePools []*alloc.Pool // that the pressure callback may put to sleep
 

@@ -5,14 +5,12 @@ import (
 	"errors"
 	"math/rand/v2"
 	"runtime"
-	"slices"
 
 	"github.com/gpumem/gpumem/alloc"
 )
 
 var (
 	rivalsBuffers   = expected("buffers taken in the midst of another call")
-	racedCaptures   = expected("fills refused because a capture began or ended")
 	contestedShifts = expected("sleeps and wakes beside the requests of a guarantee")
 )
 
@@ -45,40 +43,6 @@ func (m *machine) contest() bool {
 	} else {
 		pick(m.dice, contested)(m)
 	}
-	return true
-}
-
-// raceCapture has another goroutine fill a buffer on a queue whose capture begins and ends
-// meanwhile. Whether it is run, captured or refused, it must meet no other owner of the memory.
-func (m *machine) raceCapture() bool {
-	q := m.ownQueue()
-	if q == nil || m.Sim.Unordered || !m.trimFreesAll() {
-		return false
-	}
-	m.mendDrivers()
-	r := alloc.Request{Queue: q.Queue, Size: m.someSize()}
-	b := m.allocFor(q, r, nil)
-	if !slices.Contains(m.buffers, b) || !m.trimFreesAll() {
-		return true
-	}
-	filled, turns := make(chan error), m.IntN(8)
-	m.dev.yielding.Store(true)
-	go func() {
-		yield(turns)
-		filled <- m.scout.Fill(b.Buffer, 1)
-	}()
-	g := insistOn(m, m.scout.BeginCapture)
-	m.must(g.End())
-	if err := <-filled; errors.Is(err, alloc.ErrCapturing) {
-		m.seen[racedCaptures]++
-	} else {
-		m.must(err)
-	}
-	m.freeBuffer(b)
-	if buf, err := m.a.AllocWith(context.WithValue(m.ctx, spareCache{}, true), r); !m.refused(err) {
-		m.writeAndFree(m.receive(buf, q, nil, 0))
-	}
-	m.must(errors.Join(g.Launch(m.scout), g.Close()))
 	return true
 }
 

@@ -43,6 +43,7 @@ var duringSleep = weighted([]operation{
 	{"growable", 2, (*machine).newGrowable, mayWait},
 	{"begin capture", 4, (*machine).beginCapture, prompt},
 	{"capture", 12, (*machine).capture, mayWait},
+	{expected("operation: launch beside sleepers"), 30, (*machine).launchBesideSleepers, prompt},
 	{"close graph", 3, (*machine).closeGraph, prompt},
 	{"trim to", 1, (*machine).trimTo, mayWait},
 	{"move limit", 1, (*machine).moveLimit, mayWait},
@@ -263,7 +264,7 @@ func (m *machine) whileAsleep(asleep []*buffer, all bool, steps int) {
 	}
 	before := m.host.live
 	m.adoptCounts()
-	m.sleepers, m.saved, m.sleeping = asleep, m.host.live-before, true
+	m.sleepers, m.saved, m.sleeping, m.sleepsWhole = asleep, m.host.live-before, true, all
 	if m.recountSleepers(m.a.Stats()); all {
 		m.checkAllAsleep()
 	}
