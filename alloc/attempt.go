@@ -134,14 +134,13 @@ func (a *Allocator) obtain(ctx context.Context, d *demand, g goal) (Buffer, erro
 	}
 	switch {
 	case err == nil && a.opts.Logger != nil && a.counts.MemoryCalls != calls:
-		defer d.beginCallback()()
-		a.log(slog.LevelDebug, "gpumem: took memory", slog.Int64("requested", d.requested))
-	case err != nil && !errors.Is(err, ErrClosed):
-		if a.counts.Failures++; a.opts.Logger != nil {
-			defer d.beginCallback()()
-		}
+		d.log(slog.LevelDebug, "gpumem: took memory", slog.Int64("requested", d.requested))
+	case err != nil && !errors.Is(err, ErrClosed) && !errors.Is(err, errWakeAgain):
+		a.counts.Failures++
 		a.recordFailure(d, err)
-		a.log(slog.LevelWarn, "gpumem: allocation failed", slog.Any("error", err))
+		if a.opts.Logger != nil {
+			d.log(slog.LevelWarn, "gpumem: allocation failed", slog.Any("error", err))
+		}
 	}
 	return buf, err
 }

@@ -3,6 +3,7 @@ package alloc
 import (
 	"bytes"
 	"fmt"
+	"log/slog"
 	"runtime"
 	"slices"
 	"sync"
@@ -73,6 +74,17 @@ func (t *attempt) callBack(f func() error) error {
 	defer t.place.waited.stop()
 	defer t.beginCallback()()
 	return t.a.callProgram(f)
+}
+
+// log calls the logger for d. A shift does that once it has ended, so that the logger holds up no other.
+func (d *demand) log(level slog.Level, msg string, attr slog.Attr) {
+	if s := d.shift; s != nil {
+		later := demand{queue: d.queue, nested: d.nested}
+		s.logs = append(s.logs, func() { later.log(level, msg, attr) })
+		return
+	}
+	defer d.beginCallback()()
+	d.queue.a.log(level, msg, attr)
 }
 
 // callProgram calls a function of the program's, and turns its panic into an error.

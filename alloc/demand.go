@@ -155,6 +155,9 @@ func (d *demand) hopeless() bool {
 	}
 	memory, least := d.queue.a.info.Memory, need.Padded()
 	if h.PageSize != 0 && (!c.Frozen() || h.pageBytes() > 0) { // on pages, aligning it costs only addresses
+		if granule := d.queue.a.info.PageSize; need.Align > granule { // but a range may start at any of the driver's pages
+			need.Size += h.PageSize - granule
+		}
 		least = min(least, space.RoundUp(need.Size, h.PageSize))
 	}
 	size := d.grownFrom + d.requested

@@ -70,7 +70,10 @@ func (t *attempt) refuseBeforeReleasing(bytes int64, useless func(*backing) bool
 
 // headroomSoon returns the most that the headroom leaves the request once the work that it can wait for has finished.
 func (t *attempt) headroomSoon() int64 {
-	room := max(t.headroom.room(), 0) // idle pages can move even inside it
+	room := t.headroom.room()
+	if t.heap.PageSize != 0 { // idle pages can move even inside it
+		room = max(room, 0)
+	}
 	if c := t.headroom.account; c != nil {
 		finished, gain := c.idleSoon(c.outlook(&t.need, t.canAwait, anyWaiting))
 		room += finished + gain

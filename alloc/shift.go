@@ -10,14 +10,16 @@ import (
 
 // A shift is a Sleep or a Wake in progress.
 type shift struct {
-	a      *Allocator
-	pool   *Pool  // nil for all
-	queue  *Queue // of its copies; nil until the first
-	queued ticket // the last of those
-	naps   []*nap
-	waking bool
-	cover  *cover // nil unless it is waking
-	caller string // its goroutine
+	a       *Allocator
+	pool    *Pool  // nil for all
+	queue   *Queue // of its copies; nil until the first
+	queued  ticket // the last of those
+	naps    []*nap
+	waking  bool
+	cover   *cover        // nil unless it is waking
+	resumed map[*nap]part // the first part of each that it has put back on pages
+	logs    []func()
+	caller  string // its goroutine
 	// pin is deferred until the end, so that no block of naps is reused meanwhile.
 	pin  progress.Track
 	news chan struct{} // closed when it calls the program, or ends
@@ -124,6 +126,9 @@ func (s *shift) end(awaken bool) error {
 	defer func() {
 		a.sleep.shifts = slices.DeleteFunc(a.sleep.shifts, func(other *shift) bool { return other == s })
 		close(s.news)
+		for _, log := range s.logs {
+			log()
+		}
 	}()
 	if a.err != nil {
 		return nil // what is left is for Close

@@ -124,6 +124,23 @@ func (h *heap) finishedPages() (bytes int64) {
 	return bytes
 }
 
+// pagesInBatch returns the bytes of the idle pages that the request may have as they are, although
+// it cannot wait for their work: those that the open batch of its queue has freed.
+func (t *attempt) pagesInBatch() (bytes int64) {
+	if !t.heap.Ordered || !t.queue.batch.open() {
+		return 0
+	}
+	for m := range space.Idle(&t.heap.Heap) {
+		for work := range m.Work() {
+			if m.Chunk == nil && queueOf(work) == t.queue && t.queue.batch.holds(work.Number) {
+				bytes += m.Size
+				break
+			}
+		}
+	}
+	return bytes
+}
+
 // mayBeServed reports whether the request could be served once the usable work in
 // o has finished. In doubt it says yes.
 func (t *attempt) mayBeServed(o *space.Outlook[owner]) bool {
@@ -145,20 +162,15 @@ func (t *attempt) mayBeServed(o *space.Outlook[owner]) bool {
 		ownFinished, ownGain := c.idleSoon(o)
 		room = min(room, c.OwnRoom(t.pool.share(), t.wholePages())+ownFinished+ownGain)
 	}
-	// Unlike a driver, the headroom tells how much is missing.
-	room, byDriver = min(room, t.headroomSoon()), byDriver && !errors.Is(t.cause, errHeadroom)
 	least, sharesPages := t.need.Padded(), t.heap.PageSize != 0 && t.heap.Layout == space.Shared
 	if sharesPages { // it may begin and end on pages that live buffers keep, and aligning it costs only addresses
-		least = t.need.Size - 2*t.heap.PageSize
+		least = t.need.Size - 2*t.heap.PageSize - t.pagesInBatch()
 	}
 	if t.lacking > 0 && (t.stock != nil || t.need.Resume != nil) { // it can have pages that a scratch keeps, too
 		least = min(least, t.lacking+t.heap.finishedPages())
 	}
-	if byDriver {
-		if gain > 0 || o.SavesPage(&t.heap.Heap, t.heap.waiting.All()) {
-			return true // nobody knows how little the driver lacks
-		}
-	} else if (gain > 0 || sharesPages) && !c.Frozen() && room >= least {
+	// Nobody knows how little the driver lacks, but the limits and the headroom tell.
+	if (byDriver || !c.Frozen() && room >= least) && t.headroomSoon() >= least && (gain > 0 || o.SavesPage(&t.heap.Heap, t.heap.waiting.All())) {
 		return true
 	}
 	if c.Frozen() && t.heap.PageSize != 0 && finished+gain >= least {

@@ -36,22 +36,51 @@ func (p *Pool) Wake(ctx context.Context) error {
 	return p.a.wake(ctx, p)
 }
 
+// errWakeAgain ends a wake whose own blocks have been freed, as it keeps those from making room.
+var errWakeAgain = errors.New("the wake has less to do by now")
+
 func (a *Allocator) wake(ctx context.Context, p *Pool) error {
+	for {
+		if err := a.tryWake(ctx, p); !errors.Is(err, errWakeAgain) {
+			return err
+		}
+	}
+}
+
+// wanted reports whether n is worth new pages. A freed block is only if a graph can touch it again.
+func (a *Allocator) wanted(n *nap) bool { return isLive(n.block) || a.retained(n.block) }
+
+// unwanted returns how many blocks have been freed since the wake began, and whether they make the room for the rest.
+func (s *shift) unwanted() (freed int, enough bool) {
+	var gain int64
+	for _, n := range s.naps {
+		switch _, resumed := s.resumed[n]; {
+		case s.a.wanted(n) && n.uncounted:
+			gain -= n.size
+		case s.a.wanted(n):
+		case n.uncounted:
+			freed++
+		case resumed:
+			freed, gain = freed+1, gain+n.size
+		}
+	}
+	return freed, freed > 0 && gain >= 0
+}
+
+func (a *Allocator) tryWake(ctx context.Context, p *Pool) error {
 	s, err := a.beginShift(ctx, p, true)
 	if err != nil {
 		return err
 	}
 	for n := range a.sleep.naps {
-		// A freed block is worth new pages only if a graph can touch it again.
-		if s.covers(n.block) && (!n.uncounted || isLive(n.block) || a.retained(n.block)) {
+		if s.covers(n.block) && (!n.uncounted || a.wanted(n)) {
 			s.add(n)
 		}
 	}
 	slices.SortFunc(s.naps, inWakingOrder)
-	s.cover = newCover(s.naps)
-	undo := map[*nap]part{}                      // the first that it has resumed
+	s.cover, s.resumed = newCover(s.naps), map[*nap]part{}
 	if err = s.restoreScratch(ctx); err == nil { // first, as blocks may share its pages
-		err = s.resumeAll(ctx, undo)
+		err = s.resumeAll(ctx)
 	}
 	if err = cmp.Or(s.finishCopies(), err); err == nil {
 		// From here on the buffers are awake, so no failure is the wake's.
@@ -61,10 +90,13 @@ func (a *Allocator) wake(ctx context.Context, p *Pool) error {
 	} else if a.err != nil {
 		return errors.Join(err, s.end(false))
 	}
+	if freed, _ := s.unwanted(); freed > 0 && errors.Is(err, ErrOutOfMemory) {
+		err = errWakeAgain
+	}
 	a.space.Clock++
 	since := a.space.Clock
 	for _, n := range s.naps {
-		if first, resumed := undo[n]; resumed {
+		if first, resumed := s.resumed[n]; resumed {
 			a.withdraw(n, first)
 		}
 	}
@@ -84,7 +116,7 @@ func inWakingOrder(m, n *nap) int {
 	return -1
 }
 
-func (s *shift) resumeAll(ctx context.Context, undo map[*nap]part) error {
+func (s *shift) resumeAll(ctx context.Context) error {
 	a := s.a
 	for _, n := range s.naps {
 		h := a.heapOf(n.block)
@@ -101,8 +133,8 @@ func (s *shift) resumeAll(ctx context.Context, undo map[*nap]part) error {
 			if _, err := a.obtain(ctx, &d, wakeGoal{n}); err != nil {
 				return err
 			}
-			if _, resumed := undo[n]; !resumed {
-				undo[n] = p
+			if _, resumed := s.resumed[n]; !resumed {
+				s.resumed[n] = p
 			}
 			if err := s.copy(n, p, false); err != nil {
 				return err
@@ -143,7 +175,11 @@ func (g wakeGoal) refresh(t *attempt) error {
 	if t.requested = g.nap.size; t.pool != nil && !isLive(b) {
 		t.requested = min(t.requested, t.pool.counts.Room())
 	}
-	t.takesBack = g.nap.parked
+	if t.takesBack = g.nap.parked; t.relief.retried { // the callbacks need evict no more
+		if _, enough := t.shift.unwanted(); enough {
+			return errWakeAgain
+		}
+	}
 	return nil
 }
 

@@ -75,11 +75,26 @@ func TestRefusalInsideTheHeadroomKeepsTheReserve(t *testing.T) {
 
 func TestLivenessRequestThatTheHeadroomRulesOutWaitsForNoQueue(t *testing.T) {
 	s := rig.Setup{Options: alloc.Options{Headroom: 256 * mib, TrackHeadroom: true}}
-	rig.EachSim(t, s, func(_ *testing.T, r *rig.Rig) {
+	refused := func(r *rig.Rig, left, size int64) {
 		r.Stall(r.Q2)
-		r.Drop(r.Take(r.Q2, 32*mib))
+		r.Drop(r.Take(r.Q2, 32*mib), r.Take(r.Q2, 32*mib))
+		defer otherLibrary(r, left)()
+		assert.ErrorIs(r.T, rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: size})), alloc.ErrOutOfMemory)
+	}
+	rig.EachSim(t, s, func(_ *testing.T, r *rig.Rig) { refused(r, 272*mib, 128*mib) })
+	rig.InBubble(t, s.Paged(false), func(_ *testing.T, r *rig.Rig) { refused(r, 128*mib, 64*mib) }) // chunks cannot move
+}
+
+// Idle host memory makes the room under the total, and the work of Q2 that under the headroom.
+func TestLivenessRequestWaitsForTheHeadroomBesideATotal(t *testing.T) {
+	s := rig.Setup{Options: alloc.Options{Headroom: 256 * mib, TrackHeadroom: true, TotalLimit: 64 * mib}}
+	rig.InBubble(t, s, func(_ *testing.T, r *rig.Rig) {
+		busy := r.Take(r.Q2, 16*mib)
+		r.Drop(r.Request(alloc.Request{Queue: r.Q1, Size: 40 * mib, Kind: alloc.HostVisible}))
+		r.OK(r.Q1.Synchronize(r.Patient()))
+		r.Drop(busy)
 		defer otherLibrary(r, 272*mib)()
-		assert.ErrorIs(r.T, rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: 128 * mib})), alloc.ErrOutOfMemory)
+		r.Request(alloc.Request{Queue: r.Q1, Size: 32 * mib, Whole: true})
 	})
 }
 

@@ -349,3 +349,38 @@ func TestWaitingForAnAlignmentThatAFixedReserveLacksFailsAtOnce(t *testing.T) {
 		assert.ErrorIs(t, err, alloc.ErrOutOfMemory)
 	})
 }
+
+func TestWaitingForAnAlignmentThatCostsAPageFailsAtOnce(t *testing.T) {
+	s := rig.Setup{Sim: alloctest.SimOptions{Memory: 80 * gib}, Options: alloc.Options{Limit: 16 * gib}}
+	rig.InBubble(t, s, func(t *testing.T, r *rig.Rig) {
+		r.Drop(r.Buffer(r.Q1, 256)) // so that the next range is not aligned
+		_, err := r.AllocWith(r.Patient(), alloc.Request{Size: 16 * gib, Align: 16 * mib, Wait: true})
+		assert.ErrorIs(t, err, alloc.ErrOutOfMemory)
+	})
+}
+
+func TestLivenessRequestInABatchWaitsForThePagesThatItLacks(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
+		own := r.Buffer(r.Q1, 40*mib)
+		r.Drop(r.Take(r.Q2, 12*mib))
+		r.OK(r.Q1.BeginBatch(nil))
+		r.Drop(own)
+		r.Take(r.Q1, 60*mib)
+		r.OK(r.Q1.EndBatch())
+	})
+}
+
+func TestLivenessSmallRequestWaitsForNoFreeOnAPageThatStays(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		r.Buffer(r.Q2, 256)
+		for i, buf := range r.TakeAll(r.Q1, mib) {
+			if i%2 == 0 && i < 8 {
+				r.Drop(buf)
+			}
+		}
+		r.OK(r.Q1.Synchronize(r.Patient()))
+		r.Stall(r.Q2)
+		r.Drop(r.Take(r.Q2, 256))
+		assert.ErrorIs(t, rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: 3 * mib})), alloc.ErrOutOfMemory)
+	})
+}

@@ -3,6 +3,9 @@ package proof
 import (
 	"context"
 	"errors"
+	"io"
+	"log/slog"
+	"slices"
 	"testing"
 	"time"
 
@@ -218,6 +221,51 @@ func TestFailureToCreateEventsInASleepOrAWakeStopsNothing(t *testing.T) {
 				r.Sim.FinishAll()
 				r.Trimmed()
 				assert.Equal(t, streams, r.Sim.Stats().Streams)
+			})
+		})
+	}
+}
+
+func TestCallbackPutsAPoolToSleepWhoseWakeHasASlowLogger(t *testing.T) {
+	logger := slog.New(slog.NewTextHandler(io.Discard, &slog.HandlerOptions{Level: slowLevel{}}))
+	rig.InBubble(t, rig.Setup{Options: alloc.Options{Limit: 64 * mib, Logger: logger}}, func(t *testing.T, r *rig.Rig) {
+		model := r.Pool(alloc.PoolOptions{})
+		r.Request(alloc.Request{Size: 48 * mib, Pool: model})
+		r.OK(model.Sleep(r.Patient(), alloc.DropContents))
+		r.OnPressure(func(ctx context.Context, _ *alloc.OutOfMemoryError) bool {
+			return assert.NoError(t, model.Sleep(ctx, alloc.DropContents))
+		})
+		waking := rig.Start(func() error { return model.Wake(r.Patient()) })
+		r.Buffer(r.Q1, 48*mib)
+		r.OK(waking.Err())
+	})
+}
+
+// A slowLevel makes each call of a logger take a while.
+type slowLevel struct{}
+
+func (slowLevel) Level() slog.Level {
+	time.Sleep(time.Millisecond)
+	return slog.LevelError
+}
+
+func TestCallbackEvictsOnlyAsManyWakingBuffersAsTheWakeLacks(t *testing.T) {
+	for name, victim := range map[string]func(n int) int{"oldest": func(int) int { return 0 }, "newest": func(n int) int { return n - 1 }} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+				cache := r.TakeAll(r.Q1, 4*mib)
+				r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+				r.Buffer(r.Q1, 8*mib)
+				r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+					i := victim(len(cache))
+					r.Drop(cache[i])
+					cache = slices.Delete(cache, i, i+1)
+					return true
+				})
+				failures := r.Stats().Failures
+				r.OK(r.Wake(r.Patient()))
+				assert.Len(t, cache, 14)
+				assert.Equal(t, failures, r.Stats().Failures)
 			})
 		})
 	}

@@ -210,7 +210,7 @@ func (m *machine) checkNothingLost() {
 
 // checkNoEndlessWait checks that an empty allocator serves or refuses a request with Wait for about all of its limit.
 func (m *machine) checkNoEndlessWait() {
-	if m.movableLimit() == 0 && !m.Options.NoGrow || m.twoBounds() || m.Capacity > smallDevice || m.Sim.MaxAddresses != 0 {
+	if m.movableLimit() == 0 && !m.Options.NoGrow || m.twoBounds() || m.Sim.MaxAddresses != 0 {
 		return
 	}
 	r := alloc.Request{Size: m.left(alloc.DeviceLocal) - m.between(0, granule), Align: 1 << m.IntN(24), Wait: true}

@@ -66,8 +66,8 @@ func newSetup(d dice) setup {
 		Yields:    d.oneIn(4),
 	}
 	s.Largest = s.Capacity / d.between(3, 12)
-	if d.oneIn(64) { // the allocator's pages are then larger than the device's
-		s.Capacity, s.Largest = 2048*miB, 24*miB
+	if d.oneIn(24) { // the allocator's pages are then larger than the device's
+		s.Capacity, s.Largest = pick(d, []int64{4096, 16384})*miB, 24*miB
 	} else if d.oneIn(12) { // there is nearly always room
 		s.Capacity, s.Largest = 512*miB, 12*miB
 	}
