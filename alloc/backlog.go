@@ -67,17 +67,6 @@ func (q *Queue) inLaunch() bool {
 	return !l.empty() && l.first.launching && l.worker == goroutineID()
 }
 
-// owe keeps one ticket for each track. Unlike a ticket set it reads none, as some are a peer's.
-func (l *backlog) owe(prior []ticket) {
-	for _, work := range prior {
-		if i := slices.IndexFunc(l.owed, func(have ticket) bool { return have.Track == work.Track }); i < 0 {
-			l.owed = append(l.owed, work)
-		} else {
-			l.owed[i].Number = max(l.owed[i].Number, work.Number)
-		}
-	}
-}
-
 // resume ends the failure that e has met, once q has the order that its skipped tasks
 // have declared. If another goroutine was faster, q may have failed again since.
 func (q *Queue) resume(ctx context.Context, e *Event) error {
@@ -212,7 +201,7 @@ func (q *Queue) work(ctx context.Context) {
 			l.failure = err
 		}
 		if err != nil {
-			if l.owe(t.prior); t.skip != nil {
+			if l.owed = withLatest(l.owed, t.prior...); t.skip != nil {
 				t.skip(err)
 			}
 		}

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 
 	"github.com/gpumem/gpumem/internal/core/space"
 )
@@ -28,7 +27,11 @@ type shutdown struct {
 	working     context.Context
 	stopWorking context.CancelFunc
 	loss        error
-	guests      sync.WaitGroup // peers' calls on the queues
+	guests      int           // peers' calls on the queues
+	guestsGone  chan struct{} // if not nil, closed when those have returned
+	// awaited is the work of peers that the queues have been ordered after. Their own
+	// tickets stand for that too, but not once the device is lost.
+	awaited []ticket
 
 	mapped map[*segment]bool // those that Go may still read
 }
@@ -42,6 +45,17 @@ func (s *shutdown) oneLessActive() {
 	if s.active--; s.begun && s.active == 0 && !isClosed(s.quiet) {
 		close(s.quiet)
 	}
+}
+
+func (s *shutdown) oneLessGuest() {
+	if s.guests--; s.guests == 0 && s.guestsGone != nil {
+		close(s.guestsGone)
+		s.guestsGone = nil
+	}
+}
+
+func (s *shutdown) noteWait(work ticket) {
+	s.awaited = withLatest(slices.DeleteFunc(s.awaited, func(w ticket) bool { return queueOf(w).dead.Load() }), work)
 }
 
 func (s *shutdown) endWork(loss error) {
@@ -150,14 +164,44 @@ func (a *Allocator) drain(ctx context.Context) error {
 	end.endWork(nil)
 	_ = a.unlocked(func() error {
 		a.copiers.Wait()
-		end.guests.Wait()
 		return nil
 	})
-	for _, q := range slices.Clone(a.queues.all) { // a guest may have recorded a mark since
+	if err := a.drainGuests(ctx); err != nil {
+		return err
+	}
+	return a.drainPeers(ctx)
+}
+
+// drainGuests waits for the calls of peers, and for the marks that those have recorded on drained queues.
+func (a *Allocator) drainGuests(ctx context.Context) error {
+	end := &a.ending
+	if end.guests > 0 {
+		end.guestsGone = make(chan struct{})
+		if err := a.receive(ctx, forever, end.guestsGone); err != nil {
+			return err
+		}
+	}
+	for _, q := range slices.Clone(a.queues.all) {
 		if marks := q.marks.recorded; len(marks) > 0 && end.loss == nil {
 			if err := q.drainTo(ctx, q.at(marks[len(marks)-1].number)); err != nil {
 				return err
 			}
+		}
+	}
+	return nil
+}
+
+// drainPeers waits for the work of peers that may touch the allocator's memory or marks.
+func (a *Allocator) drainPeers(ctx context.Context) error {
+	for _, work := range a.ending.awaited {
+		if a.ending.loss == nil {
+			break
+		}
+		peer := queueOf(work).a
+		wait := func(ctx context.Context) error { return peer.awaitForGuest(ctx, nil, work) }
+		err := retry(func() error { return a.visit(peer, func() error { return peer.serveGuest(ctx, wait) }) })
+		if err != nil && !errors.Is(err, ErrDeviceLost) {
+			return err
 		}
 	}
 	for b := range a.blocks() {
@@ -225,7 +269,9 @@ func (a *Allocator) releaseAll() error {
 		err = cmp.Or(err, retry(func() error { return a.destroy(m) }))
 	}
 	for _, s := range ranges {
-		err = cmp.Or(err, retry(func() error { return a.freeRange(s) }))
+		if !s.IsMapped() { // or else the driver has refused to unmap a page
+			err = cmp.Or(err, retry(func() error { return a.freeRange(s) }))
+		}
 	}
 	if c := a.debug.readback; c.Size != 0 {
 		err = cmp.Or(err, retry(func() error { return a.freeChunk(c) }))

@@ -77,9 +77,8 @@ func (g newGrowableGoal) supply(t *attempt) (*block, error) {
 // that tries again has that of its last try.
 func (g newGrowableGoal) addresses(t *attempt) (*segment, error) {
 	if h := t.heap; h.SpentRange() != nil {
-		mapped := func(p *space.Page[owner]) bool { return p.Backing() != nil }
 		for s := range h.Segments() {
-			if s.Size == g.maxSize && s.First().Free() && s.First().Size == s.Size && !slices.ContainsFunc(s.Pages(), mapped) {
+			if s.Size == g.maxSize && s.First().Free() && s.First().Size == s.Size && !s.IsMapped() {
 				h.RangeReleased(s)
 				return h.AddRange(s.Addr, s.Size), nil
 			}

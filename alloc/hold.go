@@ -1,7 +1,7 @@
 package alloc
 
 import (
-	"slices"
+	"sort"
 
 	"github.com/gpumem/gpumem/internal/core/progress"
 )
@@ -102,29 +102,30 @@ func (h *hold) end() {
 // covered by a number of its queue. A peer needs it for a free that came during the hold.
 type release struct{ hold, number uint64 }
 
-// maxReleases bounds the list of a queue that is never polled.
-const maxReleases = 16
-
+// noteRelease keeps the list rising in both fields, and about as short as that of the recorded marks.
 func (q *Queue) noteRelease(r release) {
-	q.released = slices.DeleteFunc(q.released, func(r release) bool { return r.number <= q.taker.Reached() })
-	if r.number <= q.releasedBy(r.hold) {
-		return
+	list := q.released
+	for len(list) > 0 && list[0].number <= q.taker.Reached() {
+		list = list[1:]
 	}
-	if len(q.released) == maxReleases { // a free during the oldest then waits for the next as well
-		q.released[1].hold = q.released[0].hold
-		q.released = slices.Delete(q.released, 0, 1)
+	for last := len(list) - 1; last > 0; last-- { // one mark ends both
+		if n := list[last].number; q.batch.holds(n) || q.marks.covering(list[last-1].number) != q.marks.covering(n) {
+			break
+		}
+		list[last-1].number, list = list[last].number, list[:last]
 	}
-	q.released = append(q.released, r)
+	if len(list) == 0 || r.number > list[len(list)-1].number {
+		list = append(list, r)
+	}
+	q.released = list
 }
 
 // releasedBy returns a number that covers the unfinished work of the ended holds up to the given one, or 0.
-func (q *Queue) releasedBy(hold uint64) (number uint64) {
-	for _, r := range q.released {
-		if r.hold <= hold {
-			number = r.number
-		}
+func (q *Queue) releasedBy(hold uint64) uint64 {
+	if later := sort.Search(len(q.released), func(i int) bool { return q.released[i].hold > hold }); later > 0 {
+		return q.released[later-1].number
 	}
-	return number
+	return 0
 }
 
 // committed is [Queue.submitted], and has q polled, which an earlier number alone would not.

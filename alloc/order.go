@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"slices"
 )
 
 // orderAfter makes the work submitted to q from now on wait for a ticket of any
@@ -72,7 +73,7 @@ func (q *Queue) orderAfterPeer(ctx context.Context, work ticket) error {
 			defer m.unpin()
 			err = peer.visit(q.a, func() error { return q.waitForMark(m) })
 			if err == nil {
-				m.waiters.Add(peer.mirrorOf(q).track.Now())
+				m.waiters.Add(peer.mirrorUpTo(q, 0).track.Now()) // the wait is submitted
 			} else if errors.Is(err, errors.ErrUnsupported) {
 				return peer.awaitForGuest(ctx, q.a, work)
 			}
@@ -83,6 +84,7 @@ func (q *Queue) orderAfterPeer(ctx context.Context, work ticket) error {
 		return cmp.Or(q.a.err, err)
 	}
 	q.peerWait = work
+	q.a.ending.noteWait(work)
 	return nil
 }
 
@@ -103,4 +105,16 @@ func (q *Queue) waitForMark(m *mark) error {
 		q.a.counts.EventCalls++
 		return q.a.callAcross(m.queue.a != q.a, "waiting for an event", func() error { return q.stream.Wait(m.native) })
 	})
+}
+
+// withLatest keeps one ticket for each track. Unlike a ticket set it reads none, as some are a peer's.
+func withLatest(kept []ticket, more ...ticket) []ticket {
+	for _, work := range more {
+		if i := slices.IndexFunc(kept, func(have ticket) bool { return have.Track == work.Track }); i < 0 {
+			kept = append(kept, work)
+		} else {
+			kept[i].Number = max(kept[i].Number, work.Number)
+		}
+	}
+	return kept
 }

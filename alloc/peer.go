@@ -50,14 +50,17 @@ type link struct {
 }
 
 // mirrorOf returns the mirror of q, ready to give a ticket for the work queued so far.
-func (a *Allocator) mirrorOf(q *Queue) *mirror {
+func (a *Allocator) mirrorOf(q *Queue) *mirror { return a.mirrorUpTo(q, q.holdsBegun.Load()) }
+
+// mirrorUpTo is mirrorOf, but leaves out the later holds and batches, unless an earlier ticket has them.
+func (a *Allocator) mirrorUpTo(q *Queue, holds uint64) *mirror {
 	m := a.mirrors[q]
 	if m == nil {
 		m = &mirror{a: a, queue: q}
 		a.book.Open(&m.track, m)
 		a.mirrors[q] = m
 	}
-	if now := (position{q.holdsBegun.Load(), q.lastCut.Load() + 1}); now != m.latest {
+	if now := (position{max(holds, m.latest.holds), q.lastCut.Load() + 1}); now != m.latest {
 		m.cut()
 		m.latest = now
 	}
@@ -236,8 +239,8 @@ func (m *mirror) drain(ctx context.Context) error {
 func (a *Allocator) serveGuest(ctx context.Context, f func(context.Context) error) error {
 	end := &a.ending
 	if !end.workEnded() {
-		end.guests.Add(1)
-		defer end.guests.Done()
+		end.guests++
+		defer end.oneLessGuest()
 		if err := f(ctx); !end.workEnded() {
 			return err
 		}

@@ -3,6 +3,7 @@ package space
 import (
 	"iter"
 	"math/bits"
+	"slices"
 
 	"github.com/gpumem/gpumem/internal/core/fit"
 )
@@ -76,6 +77,11 @@ func (h *Heap[O]) removeSegment(s *Segment[O]) {
 
 // IsRange reports whether s is a range rather than a chunk.
 func (s *Segment[O]) IsRange() bool { return s.pageShift != onePage }
+
+// IsMapped reports whether any page of s has a backing.
+func (s *Segment[O]) IsMapped() bool {
+	return slices.ContainsFunc(s.pages, func(p *Page[O]) bool { return p.backing != nil })
+}
 
 // Blocks yields the blocks of s in address order.
 func (s *Segment[O]) Blocks() iter.Seq[*Block[O]] { return s.blocks.All() }

@@ -281,3 +281,61 @@ func TestFailureThatNamesALostPeerEndsNoWorkOfOurOwn(t *testing.T) {
 		assert.NoError(t, r.Sim.Err())
 	})
 }
+
+func TestLivenessFreeWaitsForNoLaterWorkOfAPeersPipeline(t *testing.T) {
+	rig.EachSim(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		peer, buf := r.Peer(), r.Buffer(r.Q1, 64*mib)
+		q, gate := peer.Q1, peer.NewTimeline()
+		r.OK(errors.Join(q.WaitFor(gate.At(1)), q.Fill(buf, 1), r.Free(buf)))
+		filled, err := q.Record()
+		r.OK(err)
+		for range 40 { // they touch no buffer
+			r.OK(errors.Join(q.Submit(func() error { return peer.Sim.Launch(q.Native()) }), rig.ErrOf(q.Record())))
+		}
+		r.OK(gate.Signal(1))
+		synctest.Wait()
+		r.OK(filled.Wait(r.Patient()))
+		defer peer.Stall(q)()
+		assert.NoError(t, rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: 64 * mib})))
+	})
+}
+
+func TestCloseWaitsForNoWorkThatWasHeldBehindAPeersWait(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		peer := r.Peer()
+		q, gate := peer.Q1, peer.NewTimeline()
+		r.OK(errors.Join(q.WaitFor(gate.At(1)), r.Sim.Launch(r.Q1.Native()), relay(r.Q1, q)))
+		passed, err := q.Record()
+		r.OK(errors.Join(err, q.Submit(func() error { return peer.Sim.Launch(q.Native()) }), gate.Signal(1)))
+		synctest.Wait()
+		r.OK(passed.Wait(r.Patient()))
+		defer peer.Stall(q)()
+		assert.NoError(t, r.Shutdown(r.Patient()))
+	})
+}
+
+func TestCloseOnALostDeviceWaitsForThePeerThatItsQueueHasWaitedFor(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		peer, buf := r.Peer(), r.Request(alloc.Request{Queue: r.Q1, Size: mib, Kind: alloc.HostVisible})
+		finish := peer.Stall(peer.Q1)
+		r.OK(errors.Join(peer.Q1.Fill(buf, 1), relay(peer.Q1, r.Q1), r.FreeOrdered(r.Q1, buf, alloc.Order{})))
+		synctest.Wait()
+		r.Sim.Lose()
+		closing := rig.Start(r.Close)
+		assert.True(t, closing.Blocked(), "the peer's fill is still running")
+		finish()
+		assert.NoError(t, closing.Err())
+	})
+}
+
+func TestShutdownGivesUpOnAPeerThatIsBlockedInItsDriver(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		peer := r.Peer()
+		r.OK(r.Sim.Launch(r.Q1.Native()))
+		proceed := peer.BlockNext("Stream.Wait")
+		wait := rig.Start(func() error { return relay(r.Q1, peer.Q1) })
+		require.ErrorIs(t, r.Shutdown(r.Briefly()), context.DeadlineExceeded)
+		proceed()
+		assert.NoError(t, errors.Join(wait.Err(), r.Close()))
+	})
+}

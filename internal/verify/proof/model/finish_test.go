@@ -18,6 +18,7 @@ var (
 	aliasedPages       = expected("pages mapped at a further address")
 	replacedMappings   = expected("mappings replaced")
 	closesBesidePeer   = expected("allocators closed beside a stalled peer")
+	closesAfterLoss    = expected("allocators closed on a lost device, beside a peer")
 	closesUnderFaults  = expected("allocators shut down with a driver that cannot wait")
 )
 
@@ -41,6 +42,10 @@ func (m *machine) finish() {
 		m.checkClosed(nil)
 		return
 	}
+	if m.liveBuffers() == 0 && m.trimFreesAll() && m.oneIn(4) {
+		m.closeInTrouble()
+		return
+	}
 	if m.peer != nil {
 		if i := slices.IndexFunc(m.queues, func(q *queue) bool { return q.a != m.a && q.running() }); i >= 0 && m.oneIn(2) {
 			m.overlapOn(m.queues[i])
@@ -56,6 +61,28 @@ func (m *machine) finish() {
 		m.enterWaiters()
 	}
 	m.checkClosed(m.close())
+}
+
+// closeInTrouble closes an empty allocator whose device is lost under a peer's work, or
+// whose driver unmaps nothing. The devices report whatever is released too early.
+func (m *machine) closeInTrouble() {
+	q, user := m.queues[0], pick(m.dice, m.queues)
+	if user.a == m.a {
+		m.faults.arm([]string{"Unmap"}, m.IntN(4), math.MaxInt, errInjected)
+	} else if b := m.allocFor(q, alloc.Request{Queue: q.Queue, Size: kiB, Kind: alloc.HostVisible}, nil); b != nil {
+		m.touch(b, user, true)
+		m.order(user, q)
+		m.giveUp(b)
+		m.must(m.a.FreeOrdered(q.Queue, b.Buffer, alloc.Order{}))
+		m.rest()
+		m.seen[closesAfterLoss]++
+		m.dev.Lose()
+	}
+	if err := m.a.Close(); !errors.Is(err, alloc.ErrDeviceLost) && !errors.As(err, new(*alloc.LeakError)) {
+		m.tolerate(err)
+	}
+	m.checkDevices()
+	m.abandon()
 }
 
 // checkClosed takes the error of Close.
