@@ -129,10 +129,10 @@ func (a *Allocator) releasableBytes(c *account) int64 {
 // parkedForNow returns the parked bytes that only wait for a peer's submitted work, less those
 // that are then set aside again.
 func (c *account) parkedForNow() (bytes int64) {
-	byPool := map[*Pool]int64{}
+	byPool, passes := map[*Pool]int64{}, func(work ticket) bool { return !parks(work) || work.Awaitable() }
 	for i := range c.heaps {
 		for b := range c.heaps[i].waiting.All() {
-			if x := ownerOf(b).extra; x.parked && x.work.Every(ticket.Awaitable) {
+			if x := ownerOf(b).extra; x.parked && x.work.Every(passes) {
 				byPool[x.freedFrom] += x.freedSize
 			}
 		}

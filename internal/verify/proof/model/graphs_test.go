@@ -205,13 +205,14 @@ func (m *machine) fork(g *graph) {
 		return
 	}
 	m.seen[forks]++
-	if g.declared {
+	switch {
+	case g.declared:
 		m.logf("queue %d is declared a branch", q.id)
 		m.insist(func() error { return g.DeclareBranch(q.Queue) })
-	} else if g.group == nil && m.alone() && !m.Faults && m.oneIn(2) {
+	case g.group == nil && m.alone() && !m.Faults && m.oneIn(2):
 		m.forkAfterUse(g, q)
 		return
-	} else {
+	default:
 		m.link(pick(m.dice, g.branches), q)
 	}
 	q.capture, g.branches = g, append(g.branches, q)
