@@ -123,7 +123,11 @@ func (a *Allocator) obtain(ctx context.Context, d *demand, g goal) (Buffer, erro
 	calls := a.counts.MemoryCalls
 	err := t.serve()
 	if errors.Is(err, ErrOutOfMemory) {
-		err = t.outOfMemory(err)
+		if freed, _ := t.shift.unwanted(); freed {
+			err = errWakeAgain
+		} else {
+			err = t.outOfMemory(err)
+		}
 	}
 	buf := t.result
 	*d, *t = t.demand, attempt{}

@@ -144,6 +144,14 @@ func (q *Queue) setCapture(g *Graph) {
 	q.replan()
 }
 
+// settledCapture returns the capture of q, or nil, once the driver has said whether q is part of it.
+func (q *Queue) settledCapture() *Graph {
+	for q.capture != nil && q.capture.branchOf(q) < 0 {
+		_ = q.exclusively(forever, func() error { return nil })
+	}
+	return q.capture
+}
+
 func (g *Graph) capturing() bool { return g.queue.capture == g }
 
 // End ends the capture on all its queues. It fails with [ErrCapturing] if one of

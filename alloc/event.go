@@ -78,7 +78,10 @@ func (q *Queue) Wait(e *Event) error {
 	}
 	defer q.leave()
 	if e.junction != nil {
-		return q.orderAfterJunction(e.junction)
+		if err := q.orderAfterJunction(e.junction); err != nil {
+			return err
+		}
+		return e.junction.graph.followEarlyUses(q)
 	}
 	t := &task{
 		run: func(ctx context.Context) error {

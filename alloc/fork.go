@@ -74,7 +74,7 @@ func (q *Queue) orderAfterJunction(j *junction) error {
 	wait := func() error {
 		return q.a.call("waiting for an event in a capture", func() error { return forker.WaitInCapture(j.native) })
 	}
-	err := g.whileCapturing(func() (err error) {
+	return g.whileCapturing(func() (err error) {
 		if q.capture == g {
 			err = q.exclusively(forever, wait)
 		} else {
@@ -86,10 +86,6 @@ func (q *Queue) orderAfterJunction(j *junction) error {
 		}
 		return err
 	})
-	if err != nil {
-		return err
-	}
-	return g.followEarlyUses(q)
 }
 
 // An earlyUse is that of a capture's buffer by a queue that was no branch at the time.
@@ -100,20 +96,18 @@ type earlyUse struct {
 
 // followEarlyUses gives the branch q the order that it would have had from a later Use.
 func (g *Graph) followEarlyUses(q *Queue) error {
-	for {
-		i := slices.IndexFunc(g.early, func(u earlyUse) bool { return u.queue == q })
-		if i < 0 {
-			return nil
+	for _, u := range slices.Clone(g.early) {
+		if u.queue != q {
+			continue
 		}
-		u := g.early[i]
-		g.early = slices.Delete(g.early, i, i+1)
 		if b, _ := u.buf.liveBlock(); b != nil {
 			if err := g.followEarlierOwners(q, b); err != nil {
-				g.early = append(g.early, u) // for a wait that is tried again
 				return err
 			}
 		}
+		g.early = slices.DeleteFunc(g.early, func(other earlyUse) bool { return other == u })
 	}
+	return nil
 }
 
 // followEarlierOwners orders the branch q, which is about to use b, after the

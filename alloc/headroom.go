@@ -70,13 +70,17 @@ func (t *attempt) refuseBeforeReleasing(bytes int64, useless func(*backing) bool
 
 // headroomSoon returns the most that the headroom leaves the request once the work that it can wait for has finished.
 func (t *attempt) headroomSoon() int64 {
-	room := t.headroom.room()
-	if t.heap.PageSize != 0 { // idle pages can move even inside it
-		room = max(room, 0)
+	c := t.headroom.account
+	if c == nil {
+		return t.headroom.room()
 	}
-	if c := t.headroom.account; c != nil {
-		finished, gain := c.idleSoon(c.outlook(&t.need, t.canAwait, anyWaiting))
-		room += finished + gain
+	o := c.outlook(&t.need, t.canAwait, anyWaiting)
+	finished, gain := c.idleSoon(o)
+	var movable int64 // even inside the headroom
+	for i := range c.heaps {
+		if h := &c.heaps[i]; h.PageSize != 0 && h.PageSize == t.heap.PageSize && !t.shareable {
+			movable += h.finishedPages() + o.Backings(&h.Heap, h.waiting.All(), maxSize, false)
+		}
 	}
-	return room
+	return max(t.headroom.room()+finished+gain, movable)
 }

@@ -12,8 +12,9 @@ import (
 // The memory must lie outside the Go heap and meet the driver's alignment. To
 // unmap it, free the buffer, close the graphs that retain it, and then synchronize
 // its queues while there is no hold or capture. If one of them belongs to another
-// allocator, call [Allocator.Trim] as well. If Import fails during a capture,
-// synchronize any queue after the capture before you unmap it.
+// allocator, call [Allocator.Trim] as well. If Import fails during a capture, or
+// says that it could not release the memory again, synchronize any queue while there is no
+// capture before you unmap it.
 func (a *Allocator) Import(q *Queue, data []byte) (Buffer, error) {
 	if !a.valid() {
 		return Buffer{}, errNoAllocator

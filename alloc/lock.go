@@ -80,17 +80,13 @@ func (a *Allocator) spawn(f func()) {
 }
 
 // call makes a driver call. It names the operation in an error, and notes a lost device.
-func (a *Allocator) call(doing string, f func() error) error { return a.callAcross(false, doing, f) }
-
-// callAcross is call for one that may name the event or the memory of a peer. The lost device may
-// then be the peer's, while a's work goes on. If it is a's, the next call will say so.
-func (a *Allocator) callAcross(namesPeer bool, doing string, f func() error) error {
+func (a *Allocator) call(doing string, f func() error) error {
 	err := a.unlocked(f)
 	if err == nil {
 		return nil
 	}
 	err = fmt.Errorf("%s: %w", doing, err)
-	if errors.Is(err, ErrDeviceLost) && !namesPeer {
+	if errors.Is(err, ErrDeviceLost) {
 		a.stop(err)
 		a.ending.endWork(err)
 	}

@@ -103,7 +103,7 @@ func (q *Queue) pinToWait(ctx context.Context, number uint64, captured bool) (*m
 func (q *Queue) waitForMark(m *mark) error {
 	return q.submitting(nil, func() error {
 		q.a.counts.EventCalls++
-		return q.a.callAcross(m.queue.a != q.a, "waiting for an event", func() error { return q.stream.Wait(m.native) })
+		return q.callAcross(m.queue.a != q.a, "waiting for an event", func() error { return q.stream.Wait(m.native) })
 	})
 }
 

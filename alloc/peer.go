@@ -3,6 +3,7 @@ package alloc
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"sort"
 
@@ -231,6 +232,22 @@ func (m *mirror) drain(ctx context.Context) error {
 		m.advance(named)
 	}
 	return err
+}
+
+// callAcross is [Allocator.call] for one on the stream of q that may name the event or the memory
+// of a peer. A lost device may then be the peer's, while the work of q goes on. It needs q.calling.
+func (q *Queue) callAcross(namesPeer bool, doing string, f func() error) error {
+	if !namesPeer {
+		return q.a.call(doing, f)
+	}
+	err := q.a.unlocked(f)
+	if err == nil {
+		return nil
+	} else if errors.Is(err, ErrDeviceLost) {
+		q.committed()       // so that there is a number to mark, even during a batch
+		_ = q.record(false) // it stops the allocator if the loss is its own
+	}
+	return fmt.Errorf("%s: %w", doing, err)
 }
 
 // serveGuest runs f, which may make driver calls on a's queues, for a peer. A

@@ -160,7 +160,11 @@ func (t *attempt) supplyInTurn() error {
 	if err == nil && (b == nil || !t.mayBeScratch || b.Data.Taker == t.need.Taker) {
 		t.finish(b)
 	} else if t.goal.putBack(t, b); t.heap.role == private {
-		t.note(a.releaseSpent(t.heap.cannotMap)) // the program may unmap an import that has failed
+		// The program may unmap an import that has failed, unless it is told.
+		kept := a.releaseSpent(t.heap.cannotMap)
+		if t.note(kept); kept != nil && err != nil && t.heap.hasImports() {
+			err = errors.Join(err, kept)
+		}
 	}
 	if err == nil && !t.served { // a capture has begun or ended meanwhile
 		t.restart()

@@ -17,6 +17,7 @@ type shift struct {
 	naps    []*nap
 	waking  bool
 	cover   *cover        // nil unless it is waking
+	wanted  []*nap        // those that were worth waking when it began
 	resumed map[*nap]part // the first part of each that it has put back on pages
 	logs    []func()
 	caller  string // its goroutine

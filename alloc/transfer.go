@@ -22,7 +22,7 @@ func (q *Queue) Fill(dst Buffer, value byte) error {
 		return err
 	}
 	defer q.leave()
-	return q.transfer(transfer{dst: dst, value: value, capture: q.capture}, nil)
+	return q.transfer(transfer{dst: dst, value: value, capture: q.settledCapture()}, nil)
 }
 
 // Copy queues a copy between buffers of equal size that do not overlap, of any
@@ -38,7 +38,7 @@ func (q *Queue) Copy(dst, src Buffer) error {
 		return err
 	}
 	defer q.leave()
-	return q.transfer(transfer{dst: dst, src: src, capture: q.capture}, nil)
+	return q.transfer(transfer{dst: dst, src: src, capture: q.settledCapture()}, nil)
 }
 
 // transfer queues t. If that is held back and then fails or is skipped, it tells
@@ -99,7 +99,7 @@ func (q *Queue) callAwake(t transfer, doing string, f func() error) error {
 		if !t.heldBack && cmp.Or(q.checkAwake(t.dst), q.checkAwake(t.src)) != nil {
 			return ErrAsleep
 		}
-		return q.a.callAcross(t.dst.allocator() != q.a || t.src.block != nil && t.src.allocator() != q.a, doing, f)
+		return q.callAcross(t.dst.allocator() != q.a || t.src.block != nil && t.src.allocator() != q.a, doing, f)
 	})
 }
 

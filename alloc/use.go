@@ -40,10 +40,7 @@ func (q *Queue) declareUse(buf Buffer) (prior ticket, err error) {
 	if buf.block == nil {
 		return prior, nil
 	}
-	for q.capture != nil && q.capture.branchOf(q) < 0 { // the driver may yet refuse to capture it
-		_ = q.exclusively(forever, func() error { return nil })
-	}
-	a, capture := buf.allocator(), q.capture
+	a, capture := buf.allocator(), q.settledCapture()
 	err = q.a.visit(a, func() error {
 		b, err := q.checkUse(buf, capture)
 		switch {

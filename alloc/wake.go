@@ -50,21 +50,25 @@ func (a *Allocator) wake(ctx context.Context, p *Pool) error {
 // wanted reports whether n is worth new pages. A freed block is only if a graph can touch it again.
 func (a *Allocator) wanted(n *nap) bool { return isLive(n.block) || a.retained(n.block) }
 
-// unwanted returns how many blocks have been freed since the wake began, and whether they make the room for the rest.
-func (s *shift) unwanted() (freed int, enough bool) {
+// unwanted reports whether blocks have been freed since the wake s, which may be nil, began, and
+// whether they make the room for the rest.
+func (s *shift) unwanted() (freed, enough bool) {
+	if s == nil {
+		return false, false
+	}
 	var gain int64
-	for _, n := range s.naps {
-		switch _, resumed := s.resumed[n]; {
-		case s.a.wanted(n) && n.uncounted:
+	for _, n := range s.wanted {
+		switch wanted := s.a.wanted(n); {
+		case wanted && n.uncounted:
 			gain -= n.size
-		case s.a.wanted(n):
+		case wanted:
 		case n.uncounted:
-			freed++
-		case resumed:
-			freed, gain = freed+1, gain+n.size
+			freed = true
+		default:
+			freed, gain = true, gain+n.size
 		}
 	}
-	return freed, freed > 0 && gain >= 0
+	return freed, freed && gain >= 0
 }
 
 func (a *Allocator) tryWake(ctx context.Context, p *Pool) error {
@@ -73,7 +77,12 @@ func (a *Allocator) tryWake(ctx context.Context, p *Pool) error {
 		return err
 	}
 	for n := range a.sleep.naps {
-		if s.covers(n.block) && (!n.uncounted || a.wanted(n)) {
+		switch {
+		case !s.covers(n.block):
+		case a.wanted(n):
+			s.add(n)
+			s.wanted = append(s.wanted, n)
+		case !n.uncounted:
 			s.add(n)
 		}
 	}
@@ -89,9 +98,6 @@ func (a *Allocator) tryWake(ctx context.Context, p *Pool) error {
 		return nil
 	} else if a.err != nil {
 		return errors.Join(err, s.end(false))
-	}
-	if freed, _ := s.unwanted(); freed > 0 && errors.Is(err, ErrOutOfMemory) {
-		err = errWakeAgain
 	}
 	a.space.Clock++
 	since := a.space.Clock
@@ -119,6 +125,9 @@ func inWakingOrder(m, n *nap) int {
 func (s *shift) resumeAll(ctx context.Context) error {
 	a := s.a
 	for _, n := range s.naps {
+		if n.uncounted && !a.wanted(n) { // it has been freed meanwhile
+			continue
+		}
 		h := a.heapOf(n.block)
 		for _, p := range n.parts {
 			if p.from < h.Held(n.block) {
@@ -167,6 +176,9 @@ type wakeGoal struct{ nap *nap }
 
 func (g wakeGoal) refresh(t *attempt) error {
 	b := g.nap.block
+	if !t.a.wanted(g.nap) {
+		return errWakeAgain
+	}
 	// A freed block counts against no budget, only against a guarantee. Nor does one
 	// whose queued free has outlived its pool.
 	if t.pool = poolOf(b); t.pool != nil && (t.pool.closed || !isLive(b) && !t.pool.counts.Guaranteed()) {

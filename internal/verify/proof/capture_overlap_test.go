@@ -111,6 +111,26 @@ func TestCaptureThatBeginsAndEndsDuringAFrugalRequestKeepsItsScratch(t *testing.
 	})
 }
 
+func TestCaptureOrdersAnEarlyUseForEachGoroutineThatWaitsForTheFork(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(_ *testing.T, r *rig.Rig) {
+		g, err := r.Q1.BeginCapture()
+		r.OK(err)
+		fork, err := r.Q1.Record()
+		r.OK(err)
+		r.Drop(r.Take(r.Q1, 8*mib))
+		buf := r.Buffer(r.Q1, 8*mib)
+		r.OK(r.Use(r.Q2, buf))
+		forked := r.BlockNext("Stream.WaitInCapture")
+		first := rig.Start(func() error { return r.Q2.Wait(fork) })
+		second := rig.Start(func() error { return errors.Join(r.Q2.Wait(fork), r.Launch(r.Q2, buf, alloctest.Write, 1)) })
+		recorded := r.BlockNext("Stream.RecordInCapture")
+		forked()
+		synctest.Wait()
+		recorded()
+		r.OK(errors.Join(first.Err(), second.Err(), relay(r.Q2, r.Q1), g.End()))
+	})
+}
+
 // A barringDevice has blocking streams: while one is captured, the default queue refuses an event.
 type barringDevice struct {
 	*alloctest.Sim

@@ -364,3 +364,16 @@ func TestCloseOfAnAdoptedQueueLetsNoPeerRecordOnItLater(t *testing.T) {
 		assert.ErrorAs(t, closing.Err(), new(*alloc.LeakError))
 	})
 }
+
+func TestCloseOfAQueueHasAFailedImportSayThatTheDriverKeepsIt(t *testing.T) {
+	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		proceed := r.BlockNext("Import")
+		importing := rig.Start(func() error { return rig.ErrOf(r.Import(r.Q1, make([]byte, 64*kib))) })
+		r.OK(r.Q1.Close())
+		r.FailNext(1, rig.ErrInjected, "FreeChunk")
+		proceed()
+		require.ErrorIs(t, importing.Err(), rig.ErrInjected)
+		r.OK(r.Q2.Synchronize(r.Patient()))
+		assert.Zero(t, r.Stats().Host.Reserved)
+	})
+}

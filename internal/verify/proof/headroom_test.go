@@ -85,6 +85,22 @@ func TestLivenessRequestThatTheHeadroomRulesOutWaitsForNoQueue(t *testing.T) {
 	rig.InBubble(t, s.Paged(false), func(_ *testing.T, r *rig.Rig) { refused(r, 128*mib, 64*mib) }) // chunks cannot move
 }
 
+func TestLivenessRequestInsideTheHeadroomWaitsForNothingThatItCannotMap(t *testing.T) {
+	for name, c := range map[string]struct{ freed, wanted alloc.Request }{
+		"shareable": {wanted: alloc.Request{Shareable: true}}, "after a whole buffer": {freed: alloc.Request{Whole: true}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Setup{Options: alloc.Options{Headroom: 256 * mib, TrackHeadroom: true}}, func(t *testing.T, r *rig.Rig) {
+				c.freed.Queue, c.freed.Size, c.wanted.Size = r.Q2, 64*mib, 64*mib
+				r.Stall(r.Q2)
+				r.Drop(r.Request(c.freed))
+				defer otherLibrary(r, 128*mib)()
+				assert.ErrorIs(t, rig.ErrOf(r.AllocWith(r.Patient(), c.wanted)), alloc.ErrOutOfMemory)
+			})
+		})
+	}
+}
+
 // Idle host memory makes the room under the total, and the work of Q2 that under the headroom.
 func TestLivenessRequestWaitsForTheHeadroomBesideATotal(t *testing.T) {
 	s := rig.Setup{Options: alloc.Options{Headroom: 256 * mib, TrackHeadroom: true, TotalLimit: 64 * mib}}

@@ -282,6 +282,17 @@ func TestFailureThatNamesALostPeerEndsNoWorkOfOurOwn(t *testing.T) {
 	})
 }
 
+func TestDeviceLossInACallThatNamesAPeerReleasesThoseWhoWait(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		peer, line := r.Peer(), r.NewTimeline()
+		theirs := peer.Buffer(peer.Q1, kib)
+		waiting := rig.Start(func() error { return line.Wait(r.Patient(), 1) })
+		r.Sim.Lose()
+		require.ErrorIs(t, r.Q2.Fill(theirs, 1), alloc.ErrDeviceLost)
+		assert.ErrorIs(t, waiting.Err(), alloc.ErrDeviceLost)
+	})
+}
+
 func TestLivenessFreeWaitsForNoLaterWorkOfAPeersPipeline(t *testing.T) {
 	rig.EachSim(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
 		peer, buf := r.Peer(), r.Buffer(r.Q1, 64*mib)

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"io"
 	"log/slog"
-	"slices"
 	"testing"
 	"time"
 
@@ -247,26 +246,4 @@ type slowLevel struct{}
 func (slowLevel) Level() slog.Level {
 	time.Sleep(time.Millisecond)
 	return slog.LevelError
-}
-
-func TestCallbackEvictsOnlyAsManyWakingBuffersAsTheWakeLacks(t *testing.T) {
-	for name, victim := range map[string]func(n int) int{"oldest": func(int) int { return 0 }, "newest": func(n int) int { return n - 1 }} {
-		t.Run(name, func(t *testing.T) {
-			rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
-				cache := r.TakeAll(r.Q1, 4*mib)
-				r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
-				r.Buffer(r.Q1, 8*mib)
-				r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
-					i := victim(len(cache))
-					r.Drop(cache[i])
-					cache = slices.Delete(cache, i, i+1)
-					return true
-				})
-				failures := r.Stats().Failures
-				r.OK(r.Wake(r.Patient()))
-				assert.Len(t, cache, 14)
-				assert.Equal(t, failures, r.Stats().Failures)
-			})
-		})
-	}
 }

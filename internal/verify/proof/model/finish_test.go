@@ -67,6 +67,7 @@ func (m *machine) finish() {
 // whose driver unmaps nothing. The devices report whatever is released too early.
 func (m *machine) closeInTrouble() {
 	q, user := m.queues[0], pick(m.dice, m.queues)
+	m.finishAll() // or the peer's kernels would miss what the dropped ones write
 	if user.a == m.a {
 		m.faults.arm([]string{"Unmap"}, m.IntN(4), math.MaxInt, errInjected)
 	} else if b := m.allocFor(q, alloc.Request{Queue: q.Queue, Size: kiB, Kind: alloc.HostVisible}, nil); b != nil {

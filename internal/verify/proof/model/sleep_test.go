@@ -351,7 +351,7 @@ func (m *machine) wake(subject sleeper, needsMemory, fits bool) {
 			m.faults.arm([]string{"Stream.NewMark"}, 0, math.MaxInt, errNoRoom)
 		}
 		maps := m.dev.maps.Load()
-		err := subject.Wake(m.ctx)
+		err := m.wakeBesideFree(subject)
 		if starved {
 			m.faults.disarm()
 		}
@@ -386,6 +386,20 @@ func (m *machine) wake(subject sleeper, needsMemory, fits bool) {
 			m.freeWherever(b)
 		}
 	}
+}
+
+// wakeBesideFree may free a buffer that the wake is at work on.
+func (m *machine) wakeBesideFree(subject sleeper) error {
+	b := pick(m.dice, m.buffers)
+	if b == nil || m.inspects() || m.saved > 0 || m.oneIn(2) {
+		return subject.Wake(m.ctx)
+	}
+	result := make(chan error)
+	m.dev.yielding.Store(true)
+	go func() { result <- subject.Wake(m.ctx) }()
+	yield(1 << m.IntN(6))
+	m.freeWherever(b)
+	return <-result
 }
 
 // checkAwake checks that no kept contents are left, once no free is behind a hold.

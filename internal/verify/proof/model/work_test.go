@@ -49,8 +49,8 @@ func (m *machine) launch(q *queue, k kernel) {
 }
 
 func (m *machine) use(b *buffer, q *queue) {
-	if q != b.owner && !slices.Contains(b.users, q) {
-		b.users = append(b.users, q)
+	if q != b.owner && (!slices.Contains(b.users, q) || b.born != nil) { // a Use in a capture orders only the graph
+		b.users = append(without(b.users, q), q)
 		if !q.batching() && m.oneIn(4) {
 			m.insist(func() error { return m.transferNothing(b, q) })
 		} else {
