@@ -123,11 +123,7 @@ func (a *Allocator) obtain(ctx context.Context, d *demand, g goal) (Buffer, erro
 	calls := a.counts.MemoryCalls
 	err := t.serve()
 	if errors.Is(err, ErrOutOfMemory) {
-		if freed, _ := t.shift.unwanted(); freed {
-			err = errWakeAgain
-		} else {
-			err = t.outOfMemory(err)
-		}
+		err = t.outOfMemory(err)
 	}
 	buf := t.result
 	*d, *t = t.demand, attempt{}
@@ -137,14 +133,12 @@ func (a *Allocator) obtain(ctx context.Context, d *demand, g goal) (Buffer, erro
 		a.rebalanceResidency()
 	}
 	switch {
-	case err == nil && a.opts.Logger != nil && a.counts.MemoryCalls != calls:
+	case err == nil && a.counts.MemoryCalls != calls:
 		d.log(slog.LevelDebug, "gpumem: took memory", slog.Int64("requested", d.requested))
-	case err != nil && !errors.Is(err, ErrClosed) && !errors.Is(err, errWakeAgain):
+	case err != nil && !errors.Is(err, ErrClosed) && !errors.Is(err, errUnwanted):
 		a.counts.Failures++
 		a.recordFailure(d, err)
-		if a.opts.Logger != nil {
-			d.log(slog.LevelWarn, "gpumem: allocation failed", slog.Any("error", err))
-		}
+		d.log(slog.LevelWarn, "gpumem: allocation failed", slog.Any("error", err))
 	}
 	return buf, err
 }

@@ -78,7 +78,9 @@ func (t *attempt) callBack(f func() error) error {
 
 // log calls the logger for d. A shift does that once it has ended, so that the logger holds up no other.
 func (d *demand) log(level slog.Level, msg string, attr slog.Attr) {
-	if s := d.shift; s != nil {
+	if d.queue.a.opts.Logger == nil {
+		return
+	} else if s := d.shift; s != nil {
 		later := demand{queue: d.queue, nested: d.nested}
 		s.logs = append(s.logs, func() { later.log(level, msg, attr) })
 		return

@@ -2,6 +2,7 @@ package alloc
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -92,7 +93,7 @@ func (q *Queue) prepareCapture(s *scratch) error {
 	if err := q.recycleMarks(); err != nil || q.taker.Allows(s.earlier) {
 		return err
 	}
-	err := q.checkUndeclaredCapture()
+	err := q.checkUndeclaredCapture(q.a.ctx)
 	if errors.Is(err, ErrCapturing) { // it is declared late, so the device can no longer wait
 		return q.a.await(q.a.ctx, s.earlier)
 	} else if err != nil {
@@ -249,12 +250,12 @@ func (g *Graph) recycle(b *block) bool {
 
 // checkUndeclaredCapture refuses to make driver calls for a queue that the
 // program is capturing without having said so.
-func (q *Queue) checkUndeclaredCapture() error {
+func (q *Queue) checkUndeclaredCapture(ctx context.Context) error {
 	capturer, ok := q.stream.(Capturer)
 	if !ok || q.explainsCapture() {
 		return nil
 	}
-	return q.exclusively(forever, func() error {
+	return q.exclusively(ctx, func() error {
 		if q.sealed {
 			return nil
 		}
@@ -277,9 +278,9 @@ func (q *Queue) explainsCapture() bool {
 }
 
 // anyCapture reports whether any queue is being captured, declared or not.
-func (a *Allocator) anyCapture() (bool, error) {
+func (a *Allocator) anyCapture(ctx context.Context) (bool, error) {
 	for _, q := range slices.Clone(a.queues.all) {
-		if err := q.checkUndeclaredCapture(); errors.Is(err, ErrCapturing) {
+		if err := q.checkUndeclaredCapture(ctx); errors.Is(err, ErrCapturing) {
 			return true, nil
 		} else if err != nil {
 			return false, err

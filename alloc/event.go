@@ -33,8 +33,8 @@ func (q *Queue) Record() (e *Event, err error) {
 		return nil, err
 	}
 	defer q.leave()
-	if q.capture != nil {
-		e, err = q.capture.record(q)
+	if g := q.settledCapture(); g != nil {
+		e, err = g.record(q)
 	} else {
 		e, err = q.recordEvent()
 	}

@@ -183,6 +183,13 @@ func (g *Graph) Close() error {
 func (g *Graph) close() error {
 	a := g.queue.a
 	g.closed = true
+	for n := range a.sleep.naps {
+		// Its sleep has waited for the launches that could touch it.
+		if x := ownerOf(n.block).extra; n.uncounted && slices.Contains(n.graphs, &g.track) {
+			x.work.Forget(&g.track)
+			x.TicketEnded()
+		}
+	}
 	g.noteLaunches()
 	g.track.Replace(g.launches.Append(nil)...)
 	g.scratch.drop(g.track.Deferred())

@@ -80,7 +80,7 @@ func (a *Allocator) recordFailure(d *demand, err error) {
 		op.Refusal.Pools = nil
 	}
 	if a.history.add(op); op.Refusal != nil {
-		a.recorder.saveAfterFailure(a)
+		a.recorder.saveAfterFailure(d)
 	}
 }
 

@@ -108,7 +108,7 @@ func (q *Queue) noteRelease(r release) {
 	for len(list) > 0 && list[0].number <= q.taker.Reached() {
 		list = list[1:]
 	}
-	for last := len(list) - 1; last > 0; last-- { // one mark ends both
+	for last := len(list) - 1; last > 0 && !q.marks.recording; last-- { // one mark ends both
 		if n := list[last].number; q.batch.holds(n) || q.marks.covering(list[last-1].number) != q.marks.covering(n) {
 			break
 		}

@@ -113,7 +113,7 @@ func (a *Allocator) moveLimit(ctx context.Context, c *account, limit int64, acti
 
 // finishReleases sees to the memory that is on its way back to the driver, and so on no idle list.
 func (a *Allocator) finishReleases(ctx context.Context, c *account) error {
-	if capturing, err := a.anyCapture(); capturing || err != nil {
+	if capturing, err := a.anyCapture(ctx); capturing || err != nil {
 		return err
 	}
 	return a.releaseExcess(ctx, c, func() int64 { return 0 }, true)

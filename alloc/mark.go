@@ -32,6 +32,8 @@ type markSet struct {
 	recorded []*mark // not known to be done, oldest first
 	lent     []*mark // done, but busy
 	spare    []*mark
+	// recording says that a number has been closed for a mark that is in none of them yet.
+	recording bool
 }
 
 // A queueSource is a Queue as a [progress.Source], which keeps those methods out of its API.
@@ -95,6 +97,8 @@ func (q *Queue) record(last bool) error {
 		// First, since the work before a later free may be queued behind the mark.
 		q.cut(0)
 	}
+	set.recording = true
+	defer func() { set.recording = false }()
 	if err := q.provideMark(); err != nil {
 		q.sealed = false
 		return err

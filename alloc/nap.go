@@ -25,6 +25,9 @@ type nap struct {
 	losesGuard bool
 	parts      []part
 	graphs     []*progress.Track // of those that retain it
+
+	shift *shift          // that is at work on it, or nil
+	pin   *progress.Track // deferred meanwhile, so that the block is not reused
 }
 
 // A part is a stretch of a sleeping block that shares no page with its other parts.
@@ -101,11 +104,11 @@ func (a *Allocator) endNap(n *nap) {
 	}
 }
 
-// dropSaved frees the contents of n, on which no copy is unfinished.
-func (a *Allocator) dropSaved(n *nap) {
+// dropSaved frees the contents of n, behind any copies of them.
+func (a *Allocator) dropSaved(n *nap, copies ...ticket) {
 	for i, p := range n.parts {
 		if n.parts[i].saved = (Buffer{}); p.saved.block != nil {
-			a.freeBehind(p.saved.block)
+			a.freeBehind(p.saved.block, copies...)
 		}
 	}
 }

@@ -86,7 +86,8 @@ func createBeside(path string) (*os.File, error) {
 
 // saveAfterFailure saves the history before the program, which may end at once,
 // learns that memory has run out.
-func (r *recorder) saveAfterFailure(a *Allocator) {
+func (r *recorder) saveAfterFailure(d *demand) {
+	a := d.queue.a
 	if r == nil || a.acquire(forever, forever, r.turn) != nil {
 		return
 	}
@@ -100,7 +101,7 @@ func (r *recorder) saveAfterFailure(a *Allocator) {
 	}
 	r.turn.release()
 	if err != nil {
-		a.log(slog.LevelWarn, "gpumem: saving the recording failed", slog.Any("error", err))
+		d.log(slog.LevelWarn, "gpumem: saving the recording failed", slog.Any("error", err))
 	}
 }
 

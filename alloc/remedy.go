@@ -1,8 +1,10 @@
 package alloc
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"slices"
 )
 
 // An obstacle is what keeps a request from being served. Fewer remedies help
@@ -55,7 +57,7 @@ func (t *attempt) growForManyQueues() (bool, error) {
 	if t.heap.role != smallBlocks || t.a.opts.Frugal || !t.heap.Ordered || busy < manyQueues || t.heap.Reserved() >= 2*busy*t.need.Size {
 		return false, nil
 	}
-	if err := t.queue.checkUndeclaredCapture(); err != nil {
+	if err := t.queue.checkUndeclaredCapture(t.ctx); err != nil {
 		return false, err
 	}
 	return t.takeMemory()
@@ -78,7 +80,7 @@ func (t *attempt) pollLikeliest() (bool, error) {
 func (t *attempt) pollAll() (bool, error) {
 	t.note(t.a.pollPending())
 	t.note(t.a.tidy())
-	err := t.queue.checkUndeclaredCapture()
+	err := t.queue.checkUndeclaredCapture(t.ctx)
 	t.a.flushRecent()
 	// A chunk is better left whole while there is room, so that it can be released.
 	if t.heap.PageSize != 0 {
@@ -177,7 +179,10 @@ func (t *attempt) supplyInTurn() error {
 func (t *attempt) awaitOwnWork() error {
 	busy := t.busy            // a flush starts a new round
 	if t.need.Resume != nil { // it has no other place to go
-		return t.a.await(t.ctx, busy)
+		if slices.Contains(t.unusable, busy.Track) {
+			return cmp.Or(t.fault, errPageKept)
+		}
+		return t.awaitWorkOrRoom([]ticket{busy})
 	}
 	if t.queue.batch.holds(busy.Number) {
 		if _, err := t.flushBatch(); err != nil || t.ended() != nil {

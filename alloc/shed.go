@@ -70,7 +70,7 @@ func (t *attempt) shedOnce() {
 	a := t.a
 	t.restart()
 	t.polled, t.unusable = true, nil
-	capturing, err := a.anyCapture()
+	capturing, err := a.anyCapture(a.ctx)
 	if !capturing && err == nil {
 		err = cmp.Or(a.pollPending(), a.releaseOwed())
 	}

@@ -10,20 +10,20 @@ import (
 
 // A shift is a Sleep or a Wake in progress.
 type shift struct {
-	a       *Allocator
-	pool    *Pool  // nil for all
-	queue   *Queue // of its copies; nil until the first
-	queued  ticket // the last of those
-	naps    []*nap
+	a      *Allocator
+	pool   *Pool  // nil for all
+	queue  *Queue // of its copies; nil until the first
+	queued ticket // the last of those
+	naps   []*nap
+	caller string        // its goroutine
+	news   chan struct{} // closed when it calls the program, or ends
+	logs   []func()      // called when it ends
+
+	// The rest is for a wake.
 	waking  bool
-	cover   *cover        // nil unless it is waking
-	wanted  []*nap        // those that were worth waking when it began
+	cover   *cover
+	current *nap          // for which it is finding pages
 	resumed map[*nap]part // the first part of each that it has put back on pages
-	logs    []func()
-	caller  string // its goroutine
-	// pin is deferred until the end, so that no block of naps is reused meanwhile.
-	pin  progress.Track
-	news chan struct{} // closed when it calls the program, or ends
 }
 
 // beginShift waits for the shifts that may be at work on the same blocks or scratch.
@@ -69,9 +69,15 @@ func (s *shift) covers(b *block) bool { return s.pool == nil || poolOf(b) == s.p
 
 func (s *shift) add(n *nap) {
 	s.naps = append(s.naps, n)
-	if !s.a.heapOf(n.block).hasImports() { // the program may free and unmap an import meanwhile
-		ownerOf(n.block).extra.work.Add(s.pin.Deferred())
+	if n.shift, n.pin = s, new(progress.Track); !s.a.heapOf(n.block).hasImports() { // the program may free and unmap an import meanwhile
+		ownerOf(n.block).extra.work.Add(n.pin.Deferred())
 	}
+}
+
+// unpin takes n out of its shift, which leaves the given work on its block.
+func (n *nap) unpin(work ticket) {
+	n.shift = nil
+	n.pin.Replace(work)
 }
 
 func (s *shift) openQueue() (err error) {
@@ -134,13 +140,16 @@ func (s *shift) end(awaken bool) error {
 	if a.err != nil {
 		return nil // what is left is for Close
 	}
-	for _, n := range s.naps {
+	for _, n := range slices.Clone(s.naps) {
+		if n.shift != s {
+			continue
+		}
 		if awaken && !n.uncounted {
 			a.endNap(n)
 			a.dropSaved(n)
 		}
+		n.unpin(ticket{})
 	}
-	s.pin.Replace()
 	a.check()
 	if s.queue == nil {
 		return nil

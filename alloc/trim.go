@@ -21,7 +21,7 @@ func (a *Allocator) Trim(ctx context.Context) error {
 		return err
 	}
 	defer a.leave()
-	capturing, err := a.anyCapture()
+	capturing, err := a.anyCapture(ctx)
 	if !capturing && err == nil {
 		a.recordTrim(0)
 		err = errors.Join(a.awaitFrees(ctx, &a.total, &a.accounts[openedAccount]), a.releaseIdle(ctx, anyBacking), a.tidyAll())
@@ -53,7 +53,7 @@ func (a *Allocator) trimBy(ctx context.Context, c *account, excess func() int64,
 	if excess() <= 0 {
 		return nil
 	}
-	if capturing, err := a.anyCapture(); capturing || err != nil {
+	if capturing, err := a.anyCapture(ctx); capturing || err != nil {
 		return err
 	}
 	t := a.errand(ctx)
@@ -141,7 +141,7 @@ func (a *Allocator) trimWhenIdle() {
 		older, old = old, a.space.Clock
 
 		// What fails is still idle at the next tick.
-		if capturing, err := a.anyCapture(); !capturing && err == nil {
+		if capturing, err := a.anyCapture(a.ctx); !capturing && err == nil {
 			_ = a.pollPending()
 			c := &a.accounts[deviceAccount]
 			reserved := c.Reserved
@@ -190,7 +190,7 @@ func (a *Allocator) releaseImports(ctx context.Context) error {
 	if err := pollEach(work); err != nil || h.IdleBytes() == 0 && !slices.ContainsFunc(a.evicted, isImport) {
 		return err
 	}
-	if capturing, err := a.anyCapture(); capturing || err != nil {
+	if capturing, err := a.anyCapture(ctx); capturing || err != nil {
 		return err
 	}
 	if err := a.acquire(ctx, a.ctx, a.memoryTurn); err != nil {

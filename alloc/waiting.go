@@ -31,6 +31,9 @@ func parks(work ticket) bool {
 // settle moves the waiting block b as far as its tickets allow.
 func (a *Allocator) settle(b *block) {
 	h, x := a.heapOf(b), ownerOf(b).extra
+	if x.nap != nil && !h.hasImports() && x.nap.shift.letGo(x.nap) { // that has settled it
+		return
+	}
 	defer a.announce(h.account)
 	if a.isShared(b) {
 		defer a.shed()

@@ -36,53 +36,19 @@ func (p *Pool) Wake(ctx context.Context) error {
 	return p.a.wake(ctx, p)
 }
 
-// errWakeAgain ends a wake whose own blocks have been freed, as it keeps those from making room.
-var errWakeAgain = errors.New("the wake has less to do by now")
-
-func (a *Allocator) wake(ctx context.Context, p *Pool) error {
-	for {
-		if err := a.tryWake(ctx, p); !errors.Is(err, errWakeAgain) {
-			return err
-		}
-	}
-}
+// errUnwanted ends the request for a block that has been freed while it was waking.
+var errUnwanted = errors.New("the block is no longer wanted")
 
 // wanted reports whether n is worth new pages. A freed block is only if a graph can touch it again.
 func (a *Allocator) wanted(n *nap) bool { return isLive(n.block) || a.retained(n.block) }
 
-// unwanted reports whether blocks have been freed since the wake s, which may be nil, began, and
-// whether they make the room for the rest.
-func (s *shift) unwanted() (freed, enough bool) {
-	if s == nil {
-		return false, false
-	}
-	var gain int64
-	for _, n := range s.wanted {
-		switch wanted := s.a.wanted(n); {
-		case wanted && n.uncounted:
-			gain -= n.size
-		case wanted:
-		case n.uncounted:
-			freed = true
-		default:
-			freed, gain = true, gain+n.size
-		}
-	}
-	return freed, freed && gain >= 0
-}
-
-func (a *Allocator) tryWake(ctx context.Context, p *Pool) error {
+func (a *Allocator) wake(ctx context.Context, p *Pool) error {
 	s, err := a.beginShift(ctx, p, true)
 	if err != nil {
 		return err
 	}
 	for n := range a.sleep.naps {
-		switch {
-		case !s.covers(n.block):
-		case a.wanted(n):
-			s.add(n)
-			s.wanted = append(s.wanted, n)
-		case !n.uncounted:
+		if s.covers(n.block) && a.wanted(n) {
 			s.add(n)
 		}
 	}
@@ -94,6 +60,11 @@ func (a *Allocator) tryWake(ctx context.Context, p *Pool) error {
 	if err = cmp.Or(s.finishCopies(), err); err == nil {
 		// From here on the buffers are awake, so no failure is the wake's.
 		a.unmarkScratch()
+		for n := range a.sleep.naps {
+			if s.covers(n.block) && n.shift == nil && !n.uncounted { // freed, in a chunk that has to be resident again
+				a.endNap(n)
+			}
+		}
 		_, _ = s.end(true), a.renewResidency(forever)
 		return nil
 	} else if a.err != nil {
@@ -102,9 +73,7 @@ func (a *Allocator) tryWake(ctx context.Context, p *Pool) error {
 	a.space.Clock++
 	since := a.space.Clock
 	for _, n := range s.naps {
-		if first, resumed := s.resumed[n]; resumed {
-			a.withdraw(n, first)
-		}
+		s.undo(n)
 	}
 	taken := selection{bytes: maxSize, aboveFloor: true, only: func(m *backing) bool { return m.IdleSince >= since }}
 	return errors.Join(err, a.releaseScratch(forever), a.releaseSelected(forever, &a.accounts[deviceAccount], taken), s.end(false))
@@ -123,37 +92,74 @@ func inWakingOrder(m, n *nap) int {
 }
 
 func (s *shift) resumeAll(ctx context.Context) error {
-	a := s.a
 	for _, n := range s.naps {
-		if n.uncounted && !a.wanted(n) { // it has been freed meanwhile
+		if n.shift == nil {
 			continue
 		}
-		h := a.heapOf(n.block)
-		for _, p := range n.parts {
-			if p.from < h.Held(n.block) {
-				continue
-			}
-			if err := cmp.Or(ctx.Err(), s.openQueue()); err != nil {
-				return err
-			}
-			s.cover.takePart(n.block, p)
-			d := demand{heap: h, queue: s.queue, nested: true, shift: s}
-			d.need = space.Need[owner]{Size: p.size, Align: unit, Resume: n.block, Own: isScratchWork}
-			if _, err := a.obtain(ctx, &d, wakeGoal{n}); err != nil {
-				return err
-			}
-			if _, resumed := s.resumed[n]; !resumed {
-				s.resumed[n] = p
-			}
-			if err := s.copy(n, p, false); err != nil {
-				return err
+		s.current = n
+		err := s.resume(ctx, n)
+		if errors.Is(err, errUnwanted) {
+			if err = s.finishCopies(); err == nil {
+				s.undo(n)
 			}
 		}
-		if err := s.renewGuard(n); err != nil {
+		if err != nil {
+			return err
+		}
+		s.current = nil
+		s.letGo(n)
+	}
+	return nil
+}
+
+func (s *shift) resume(ctx context.Context, n *nap) error {
+	h := s.a.heapOf(n.block)
+	for _, p := range n.parts {
+		if p.from < h.Held(n.block) {
+			continue
+		}
+		if err := cmp.Or(ctx.Err(), s.openQueue()); err != nil {
+			return err
+		}
+		s.cover.takePart(n.block, p)
+		d := demand{heap: h, queue: s.queue, nested: true, shift: s}
+		d.need = space.Need[owner]{Size: p.size, Align: unit, Resume: n.block, Own: isScratchWork}
+		if _, err := s.a.obtain(ctx, &d, wakeGoal{n}); err != nil {
+			return err
+		}
+		if _, resumed := s.resumed[n]; !resumed {
+			s.resumed[n] = p
+		}
+		if err := s.copy(n, p, false); err != nil {
 			return err
 		}
 	}
-	return nil
+	return s.renewGuard(n)
+}
+
+// undo takes n off the pages that the wake has given it. Its copies have finished.
+func (s *shift) undo(n *nap) {
+	if first, resumed := s.resumed[n]; resumed {
+		delete(s.resumed, n)
+		s.a.withdraw(n, first)
+	}
+}
+
+// letGo has a wake give up the block of n if that is no longer wanted, so that it can make room
+// for the others. It reports whether it has. s may be nil, or a sleep.
+func (s *shift) letGo(n *nap) bool {
+	if s == nil || !s.waking || n == s.current || s.a.wanted(n) {
+		return false
+	}
+	var copies ticket
+	if _, resumed := s.resumed[n]; resumed { // it is now freed like any buffer
+		delete(s.resumed, n)
+		s.a.endNap(n)
+		s.a.dropSaved(n, s.queued)
+		copies = s.queued
+	}
+	n.unpin(copies)
+	return true
 }
 
 func (s *shift) renewGuard(n *nap) error {
@@ -177,7 +183,7 @@ type wakeGoal struct{ nap *nap }
 func (g wakeGoal) refresh(t *attempt) error {
 	b := g.nap.block
 	if !t.a.wanted(g.nap) {
-		return errWakeAgain
+		return errUnwanted
 	}
 	// A freed block counts against no budget, only against a guarantee. Nor does one
 	// whose queued free has outlived its pool.
@@ -187,11 +193,7 @@ func (g wakeGoal) refresh(t *attempt) error {
 	if t.requested = g.nap.size; t.pool != nil && !isLive(b) {
 		t.requested = min(t.requested, t.pool.counts.Room())
 	}
-	if t.takesBack = g.nap.parked; t.relief.retried { // the callbacks need evict no more
-		if _, enough := t.shift.unwanted(); enough {
-			return errWakeAgain
-		}
-	}
+	t.takesBack = g.nap.parked
 	return nil
 }
 

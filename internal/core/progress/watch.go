@@ -100,6 +100,16 @@ func (w *Watch) Clear() {
 	}
 }
 
+// Forget drops the ticket on t, if there is one, without calling the listener.
+func (w *Watch) Forget(t *Track) {
+	for e := w.first; e != nil; e = e.sibling {
+		if e.Track == t {
+			w.remove(e)
+			return
+		}
+	}
+}
+
 // Listeners yields the listeners of the watches that have t or an earlier ticket
 // on its track. The loop may clear the watch of the one that it is given.
 func (t Ticket) Listeners() iter.Seq[Listener] {

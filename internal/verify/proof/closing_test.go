@@ -5,6 +5,8 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"os"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -375,5 +377,17 @@ func TestCloseOfAQueueHasAFailedImportSayThatTheDriverKeepsIt(t *testing.T) {
 		require.ErrorIs(t, importing.Err(), rig.ErrInjected)
 		r.OK(r.Q2.Synchronize(r.Patient()))
 		assert.Zero(t, r.Stats().Host.Reserved)
+	})
+}
+
+func TestCloseInsideALoggerThatIsToldOfAnUnsavedRecording(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("GPUMEM_RECORD", filepath.Join(dir, "recording"))
+	onRecord := func() {}
+	logger := slog.New(slog.NewTextHandler(logSink(func() { onRecord() }), nil))
+	rig.InBubble(t, rig.Setup{Options: alloc.Options{Limit: 64 * mib, Logger: logger}}, func(t *testing.T, r *rig.Rig) {
+		r.OK(os.Remove(dir))
+		onRecord = func() { assert.NotErrorIs(t, r.Shutdown(r.Patient()), context.DeadlineExceeded) }
+		assert.ErrorIs(t, rig.ErrOf(r.Alloc(r.Q1, 128*mib)), alloc.ErrOutOfMemory)
 	})
 }

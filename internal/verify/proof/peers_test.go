@@ -311,6 +311,28 @@ func TestLivenessFreeWaitsForNoLaterWorkOfAPeersPipeline(t *testing.T) {
 	})
 }
 
+func TestLivenessFreeWaitsForNoHoldThatEndsDuringAPeersSynchronize(t *testing.T) {
+	rig.EachSim(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		peer, buf := r.Peer(), r.Buffer(r.Q1, 64*mib)
+		q := peer.Q1
+		release, err := q.Hold()
+		r.OK(errors.Join(err, q.Fill(buf, 1), r.Free(buf)))
+		release()
+		proceed := peer.BlockNext("Stream.Record")
+		synchronizing := rig.Start(func() error { return q.Synchronize(r.Patient()) })
+		for range 2 {
+			release, err = q.Hold()
+			r.OK(err)
+			release()
+		}
+		proceed()
+		r.OK(synchronizing.Err())
+		defer peer.Stall(q)()
+		r.OK(peer.Sim.Launch(q.Native()))
+		assert.NoError(t, rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: 64 * mib})))
+	})
+}
+
 func TestCloseWaitsForNoWorkThatWasHeldBehindAPeersWait(t *testing.T) {
 	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
 		peer := r.Peer()

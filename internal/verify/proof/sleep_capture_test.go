@@ -188,3 +188,15 @@ func TestOrderDeclaredGraphBesideASleepingPoolKeepsItsScratchForItsLaunch(t *tes
 		r.Take(r.Q2, 100*mib)
 	})
 }
+
+func TestLivenessGraphThatIsClosedTiesNoSleeperToLaterWork(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
+		p := r.Pool(alloc.PoolOptions{})
+		buf := r.Request(alloc.Request{Queue: r.Q1, Size: 32 * mib, Pool: p})
+		g, err := r.Q1.DeclareCapture()
+		r.OK(errors.Join(err, g.Retain(buf), g.End(), g.Use(r.Q2), p.Sleep(r.Patient(), alloc.DropContents)))
+		r.Stall(r.Q2)
+		r.OK(errors.Join(r.Sim.Launch(r.Q2.Native()), g.Close(), p.Wake(r.Patient()), r.Free(buf)))
+		r.OK(errors.Join(rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: 64 * mib})), r.Q1.Synchronize(r.Patient())))
+	})
+}

@@ -125,3 +125,22 @@ func TestTrimGivesBackPagesThatHaveMovedUnderAWaitingBlock(t *testing.T) {
 		assert.Zero(t, r.Trimmed(), "nothing is live or held back")
 	})
 }
+
+func TestLivenessCallBehindABlockedDriverEndsWithItsContext(t *testing.T) {
+	each(t, rig.Setup{}, map[string]func(*rig.Rig) error{
+		"Trim":     func(r *rig.Rig) error { return r.Trim(r.Briefly()) },
+		"TrimTo":   func(r *rig.Rig) error { return r.TrimTo(r.Briefly(), 0) },
+		"SetLimit": func(r *rig.Rig) error { return r.SetLimit(r.Briefly(), 64*mib) },
+		"AllocWith": func(r *rig.Rig) error {
+			return rig.ErrOf(r.AllocWith(r.Briefly(), alloc.Request{Queue: r.Q2, Size: 256 * mib}))
+		},
+	}, func(t *testing.T, r *rig.Rig, call func(*rig.Rig) error) {
+		buf := r.Buffer(r.Q2, mib)
+		r.Drop(r.Buffer(r.Q1, 128*mib))
+		proceed := r.BlockNext("Stream.Fill")
+		fill := rig.Start(func() error { return r.Q2.Fill(buf, 1) })
+		assert.ErrorIs(t, call(r), context.DeadlineExceeded)
+		proceed()
+		r.OK(fill.Err())
+	})
+}

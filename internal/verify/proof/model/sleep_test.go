@@ -351,6 +351,7 @@ func (m *machine) wake(subject sleeper, needsMemory, fits bool) {
 			m.faults.arm([]string{"Stream.NewMark"}, 0, math.MaxInt, errNoRoom)
 		}
 		maps := m.dev.maps.Load()
+		buffers := len(m.buffers)
 		err := m.wakeBesideFree(subject)
 		if starved {
 			m.faults.disarm()
@@ -375,7 +376,7 @@ func (m *machine) wake(subject sleeper, needsMemory, fits bool) {
 		}
 		m.seen[failedWakes]++
 		switch b := pick(m.dice, m.buffers); {
-		case errors.Is(err, errInjected):
+		case errors.Is(err, errInjected), len(m.buffers) < buffers: // that free may have come too late
 		case b == nil && len(m.held) > 0: // the frees are behind it
 			m.flush()
 		case len(m.graphs) > 0 && (b == nil || m.oneIn(4)):
@@ -397,7 +398,7 @@ func (m *machine) wakeBesideFree(subject sleeper) error {
 	result := make(chan error)
 	m.dev.yielding.Store(true)
 	go func() { result <- subject.Wake(m.ctx) }()
-	yield(1 << m.IntN(6))
+	yield(1 << m.IntN(7))
 	m.freeWherever(b)
 	return <-result
 }

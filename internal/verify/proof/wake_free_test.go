@@ -1,0 +1,105 @@
+package proof
+
+// Buffers are freed while a Wake is at work on them.
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/internal/verify/rig"
+)
+
+func TestCallbackEvictsOnlyAsManyWakingBuffersAsTheWakeLacks(t *testing.T) {
+	for name, victim := range map[string]func(n int) int{"oldest": func(int) int { return 0 }, "newest": func(n int) int { return n - 1 }} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+				cache := r.TakeAll(r.Q1, 4*mib)
+				r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+				r.Buffer(r.Q1, 8*mib)
+				r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+					i := victim(len(cache))
+					r.Drop(cache[i])
+					cache = slices.Delete(cache, i, i+1)
+					return true
+				})
+				failures := r.Stats().Failures
+				r.OK(r.Wake(r.Patient()))
+				assert.Len(t, cache, 14)
+				assert.Equal(t, failures, r.Stats().Failures)
+			})
+		})
+	}
+}
+
+func TestCallbackMakesRoomForAWakeWithASleepingWholeBuffer(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
+		r.Take(r.Q1, 32*mib)
+		victim := r.Request(alloc.Request{Queue: r.Q1, Size: 32 * mib, Whole: true})
+		r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+		r.Take(r.Q1, 32*mib)
+		r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool { return r.Free(victim) == nil })
+		r.OK(r.Wake(r.Patient()))
+	})
+}
+
+func TestOrderBufferThatIsFreedDuringAWakeIsNotReusedUnderItsCopy(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
+		buf := r.Take(r.Q1, 64*mib)
+		r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+		proceed := r.BlockNext("Mark.Wait")
+		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+		r.Drop(buf)
+		r.Take(r.Q2, 64*mib)
+		proceed()
+		r.OK(wake.Err())
+	})
+}
+
+func TestLivenessWakeWaitsForNoQueueOnceAFreeOfItsOwnMakesRoom(t *testing.T) {
+	for name, victim := range map[string]int{"woken": 0, "waking": 1} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+				bufs := r.TakeAll(r.Q1, 32*mib)
+				r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+				r.Stall(r.Q2)
+				r.Drop(r.Take(r.Q2, 32*mib))
+				wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+				require.True(t, wake.Blocked())
+				r.Drop(bufs[victim])
+				assert.NoError(t, wake.Err())
+			})
+		})
+	}
+}
+
+func TestLivenessWakeStopsWaitingForThePageOfABufferThatIsFreed(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		sleeper, gap := r.Take(r.Q1, 3*mib), r.Take(r.Q1, 7*mib)
+		r.Take(r.Q1, 2*mib)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		r.Stall(r.Q2)
+		x, _, y, _ := r.Take(r.Q2, 4*mib), r.Take(r.Q2, 2*mib), r.Take(r.Q2, 4*mib), r.Take(r.Q2, 2*mib)
+		r.Drop(x, y, gap)
+		r.Take(r.Q2, 7*mib) // moves a page with the work of Q2 under the end of the sleeper
+		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+		require.True(t, wake.Blocked())
+		r.Drop(sleeper)
+		assert.NoError(t, wake.Err())
+	})
+}
+
+func TestLivenessWakeKeepsNoChunkThatWasFreedBeforeIt(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
+		r.Take(r.Q1, 32*mib)
+		whole := r.Request(alloc.Request{Queue: r.Q1, Size: 32 * mib, Whole: true})
+		r.OK(errors.Join(r.Use(r.Peer().Q1, whole), r.Sleep(r.Patient(), alloc.KeepContents)))
+		r.Take(r.Q1, 32*mib)
+		r.OK(errors.Join(r.Free(whole), r.Wake(r.Patient())))
+	})
+}
