@@ -83,7 +83,8 @@ func (s *shutdown) keepMapped(chunk *segment) { s.mapped[chunk] = true }
 //
 // Close cannot wait for work that has yet to be submitted, so finish that first:
 // work in a batch, behind a [Queue.Hold] or a fence of the program's own, or held
-// back on another allocator's queue.
+// back on another allocator's queue. If another allocator's default queue has used a buffer
+// or an event, Close also waits for any capture there that bars that queue.
 func (a *Allocator) Close() error { return a.Shutdown(context.Background()) }
 
 // Shutdown is [Allocator.Close], but stops waiting when ctx ends. The allocator is

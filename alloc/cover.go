@@ -6,29 +6,32 @@ import "github.com/gpumem/gpumem/internal/core/space"
 // is set aside for the buffers of guaranteed pools that are about to wake on it.
 type cover struct {
 	// ahead has their bytes on the pages that the wake has yet to take, by address.
-	ahead map[uint64][]poolBytes
-	taken map[*Pool]int64 // those on the other pages
+	ahead map[uint64][]napBytes
+	// taken has those on the other pages, and byNap the same for each buffer that has yet to wake.
+	taken map[*Pool]int64
+	byNap map[*nap]int64
 }
 
-type poolBytes struct {
-	pool  *Pool
+type napBytes struct {
+	nap   *nap
 	bytes int64
 }
 
 func newCover(naps []*nap) *cover {
-	c := &cover{ahead: map[uint64][]poolBytes{}, taken: map[*Pool]int64{}}
+	c := &cover{ahead: map[uint64][]napBytes{}, taken: map[*Pool]int64{}, byNap: map[*nap]int64{}}
 	for _, n := range naps {
 		p, s := poolOf(n.block), n.block.Data.Segment
 		if !n.uncounted || !p.share().Guaranteed() {
 			continue
 		}
+		c.byNap[n] = 0
 		size, start := s.Heap.PageSize, int64(space.Addr(n.block)-s.Addr)
 		for i := start / size; i*size < start+n.size; i++ {
 			page, bytes := s.Pages()[i], min((i+1)*size, start+n.size)-max(i*size, start)
 			if page.InUse() || page.Counts() && isKept(page.Backing()) {
-				c.taken[p] += bytes
+				c.credit(n, bytes)
 			} else {
-				c.ahead[page.Addr()] = append(c.ahead[page.Addr()], poolBytes{p, bytes})
+				c.ahead[page.Addr()] = append(c.ahead[page.Addr()], napBytes{n, bytes})
 			}
 		}
 	}
@@ -48,7 +51,7 @@ func isKept(m *backing) bool {
 // take notes that the wake takes the page at addr.
 func (c *cover) take(addr uint64) {
 	for _, on := range c.ahead[addr] {
-		c.taken[on.pool] += on.bytes
+		c.credit(on.nap, on.bytes)
 	}
 	delete(c.ahead, addr)
 }
@@ -62,11 +65,17 @@ func (c *cover) takePart(b *block, p part) {
 	}
 }
 
-// woken notes that the ledger counts n again.
-func (c *cover) woken(n *nap) {
-	if p := poolOf(n.block); c.taken[p] > 0 {
-		c.taken[p] -= n.size
+func (c *cover) credit(n *nap, bytes int64) {
+	if _, asleep := c.byNap[n]; asleep {
+		c.byNap[n] += bytes
+		c.taken[poolOf(n.block)] += bytes
 	}
+}
+
+// drop notes that the ledger counts n again, or that it will never wake.
+func (c *cover) drop(n *nap) {
+	c.credit(n, -c.byNap[n])
+	delete(c.byNap, n)
 }
 
 // forOthers returns the bytes that a request in own, which may be nil, need not leave to other pools.

@@ -183,12 +183,8 @@ func (g *Graph) Close() error {
 func (g *Graph) close() error {
 	a := g.queue.a
 	g.closed = true
-	for n := range a.sleep.naps {
-		// Its sleep has waited for the launches that could touch it.
-		if x := ownerOf(n.block).extra; n.uncounted && slices.Contains(n.graphs, &g.track) {
-			x.work.Forget(&g.track)
-			x.TicketEnded()
-		}
+	if a.releaseSleepers(&g.track); g.scratch.graphs == 1 && g.scratch.launches.Done() {
+		a.releaseSleepers(&g.scratch.track)
 	}
 	g.noteLaunches()
 	g.track.Replace(g.launches.Append(nil)...)

@@ -205,7 +205,7 @@ func (in *inspector) advance(ctx context.Context, number uint64, wanted bool) er
 func (in *inspector) inspect(ctx context.Context, b *block) error {
 	q := in.queue
 	if q.a.captures > 0 {
-		return await(ctx, q.at(q.taker.Named())) // a check that has failed may still be running
+		return in.skip(ctx)
 	}
 	if q.a.opts.Debug&DebugPoison != 0 {
 		if err := in.fill(ctx, b); err != nil {
@@ -213,6 +213,11 @@ func (in *inspector) inspect(ctx context.Context, b *block) error {
 		}
 	}
 	return in.checkGuard(ctx, b)
+}
+
+// skip stands for a check that a capture rules out. An earlier one that has failed may still be running.
+func (in *inspector) skip(ctx context.Context) error {
+	return await(ctx, in.queue.at(in.queue.taker.Named()))
 }
 
 // checkSleepers checks the guards of blocks that fall asleep, since a free cannot once they have.
@@ -228,7 +233,7 @@ func (in *inspector) checkSleepers(ctx context.Context, naps []*nap) error {
 	defer in.turn.release()
 	for _, n := range guarded {
 		if a.captures > 0 {
-			break
+			return in.skip(ctx)
 		}
 		if err := in.checkGuard(forever, n.block); err != nil { // the copy must not outlast the memory
 			return err

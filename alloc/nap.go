@@ -104,6 +104,20 @@ func (a *Allocator) endNap(n *nap) {
 	}
 }
 
+// releaseSleepers takes the ticket of a closed graph, or of its scratch, off the blocks that have left
+// their pages. Their sleep has waited for the launches that could touch them.
+func (a *Allocator) releaseSleepers(keeper *progress.Track) {
+	if a.sleep.graphs[keeper] == 0 {
+		return
+	}
+	for n := range a.sleep.naps {
+		if x := ownerOf(n.block).extra; n.uncounted && slices.Contains(n.graphs, keeper) {
+			x.work.Forget(keeper)
+			x.TicketEnded()
+		}
+	}
+}
+
 // dropSaved frees the contents of n, behind any copies of them.
 func (a *Allocator) dropSaved(n *nap, copies ...ticket) {
 	for i, p := range n.parts {

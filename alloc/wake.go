@@ -151,6 +151,7 @@ func (s *shift) letGo(n *nap) bool {
 	if s == nil || !s.waking || n == s.current || s.a.wanted(n) {
 		return false
 	}
+	s.cover.drop(n)
 	var copies ticket
 	if _, resumed := s.resumed[n]; resumed { // it is now freed like any buffer
 		delete(s.resumed, n)
@@ -220,7 +221,7 @@ func (wakeGoal) putBack(t *attempt, b *block) {
 func (g wakeGoal) accept(t *attempt, b *block) {
 	if t.heap.Held(b) == b.Size {
 		t.a.setUncounted(g.nap, false)
-		t.shift.cover.woken(g.nap)
+		t.shift.cover.drop(g.nap)
 	}
 	t.a.parkHeld(g.nap)
 	t.a.announce(t.heap.account) // less may be set aside

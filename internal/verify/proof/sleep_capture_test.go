@@ -200,3 +200,39 @@ func TestLivenessGraphThatIsClosedTiesNoSleeperToLaterWork(t *testing.T) {
 		r.OK(errors.Join(rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q1, Size: 64 * mib})), r.Q1.Synchronize(r.Patient())))
 	})
 }
+
+func TestWakeNeedsNoRoomForAFreedBufferOfAGraphThatClosedWhileItSlept(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
+		p := r.Pool(alloc.PoolOptions{})
+		r.Request(alloc.Request{Queue: r.Q1, Size: 16 * mib, Pool: p})
+		g, err := r.Q1.DeclareCapture()
+		r.OK(err)
+		buf := r.Request(alloc.Request{Queue: r.Q1, Size: 32 * mib, Pool: p})
+		r.OK(errors.Join(g.End(), g.Use(r.Q2), p.Sleep(r.Patient(), alloc.KeepContents)))
+		next, err := r.Q2.BeginCapture()
+		r.OK(errors.Join(err, g.Close(), next.End(), r.Free(buf)))
+		r.Buffer(r.Q1, 32*mib)
+		r.OK(p.Wake(r.Patient()))
+	})
+}
+
+func TestSleepBesideACaptureWaitsForACheckThatHasFailed(t *testing.T) {
+	rig.InBubble(t, rig.Setup{Options: alloc.Options{Debug: alloc.DebugGuards}}, func(t *testing.T, r *rig.Rig) {
+		buf := r.Buffer(r.Q1, 4*mib)
+		r.OK(r.Q1.Synchronize(r.Patient()))
+		copied := r.BlockNext("Stream.Copy")
+		first := rig.Start(func() error { return r.Sleep(r.Patient(), alloc.DropContents) })
+		r.FailNext(1, rig.ErrInjected, "Mark.Wait")
+		copied()
+		require.ErrorIs(t, first.Err(), rig.ErrInjected)
+		r.Kernel(r.Q1, buf, alloctest.Write, 1)
+		release := r.Stall(r.Q1)
+		second := rig.Start(func() error { return r.Sleep(r.Patient(), alloc.DropContents) })
+		g, err := r.Q2.BeginCapture()
+		r.OK(err)
+		release()
+		require.ErrorIs(t, second.Err(), alloc.ErrCapturing)
+		r.OK(g.Close())
+		assert.Zero(t, r.Trimmed())
+	})
+}

@@ -5,6 +5,7 @@ package proof
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"testing"
 
@@ -17,24 +18,49 @@ import (
 
 func TestCallbackEvictsOnlyAsManyWakingBuffersAsTheWakeLacks(t *testing.T) {
 	for name, victim := range map[string]func(n int) int{"oldest": func(int) int { return 0 }, "newest": func(n int) int { return n - 1 }} {
-		t.Run(name, func(t *testing.T) {
-			rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
-				cache := r.TakeAll(r.Q1, 4*mib)
-				r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
-				r.Buffer(r.Q1, 8*mib)
-				r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
-					i := victim(len(cache))
-					r.Drop(cache[i])
-					cache = slices.Delete(cache, i, i+1)
-					return true
+		for _, contents := range []alloc.Contents{alloc.KeepContents, alloc.DropContents} {
+			t.Run(fmt.Sprint(name, "/", contents), func(t *testing.T) {
+				rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+					cache := r.TakeAll(r.Q1, 4*mib)
+					r.OK(r.Sleep(r.Patient(), contents))
+					r.Buffer(r.Q2, 16*mib)
+					r.Stall(r.Q1) // its work cannot touch what sleeps
+					r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+						i := victim(len(cache))
+						r.Drop(cache[i])
+						cache = slices.Delete(cache, i, i+1)
+						return true
+					})
+					failures := r.Stats().Failures
+					r.OK(r.Wake(r.Patient()))
+					assert.Len(t, cache, 12)
+					assert.Equal(t, failures, r.Stats().Failures)
 				})
-				failures := r.Stats().Failures
-				r.OK(r.Wake(r.Patient()))
-				assert.Len(t, cache, 14)
-				assert.Equal(t, failures, r.Stats().Failures)
 			})
-		})
+		}
 	}
+}
+
+func TestGuaranteeKeepsTheRoomOfABufferThatIsFreedWhileItWakes(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		req, fragmented := alloc.Request{Queue: r.Q1, Size: 32 * mib, Pool: r.Guarantee(32 * mib)}, r.Guarantee(16*mib)
+		g, err := r.NewGrowable(r.Patient(), req, req.Size)
+		r.OK(err)
+		var gaps []alloc.Buffer
+		for range 16 { // half a page each
+			r.Request(alloc.Request{Queue: r.Q1, Size: mib, Pool: fragmented})
+			gaps = append(gaps, r.Buffer(r.Q1, mib))
+		}
+		r.Drop(gaps...)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		r.Request(alloc.Request{Queue: r.Q2, Size: 80 * mib, Whole: true})
+		proceed := r.BlockNext("Map")
+		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+		r.Drop(g.Buffer())
+		proceed()
+		require.ErrorIs(t, wake.Err(), alloc.ErrOutOfMemory)
+		assert.NoError(t, rig.ErrOf(r.NewGrowable(r.Patient(), req, req.Size)))
+	})
 }
 
 func TestCallbackMakesRoomForAWakeWithASleepingWholeBuffer(t *testing.T) {

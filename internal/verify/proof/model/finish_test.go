@@ -32,6 +32,8 @@ func (m *machine) finish() {
 		m.giveAllBack()
 		if m.checkNothingLost(); m.Faults && m.abandonSleep() {
 			m.checkNothingLost()
+		} else if m.oneIn(4) && m.endWithEvictingWake() {
+			return
 		}
 	}
 	if m.countPlacement(); m.liveBuffers() == 0 && m.stallPeerAfterUse() {
