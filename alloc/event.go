@@ -94,6 +94,11 @@ func (q *Queue) Wait(e *Event) error {
 			return q.orderAfter(ctx, e.at)
 		},
 	}
+	t.skip = func(error) { // a later FreeOrdered may count on it
+		if e.recorded() && e.err == nil {
+			q.backlog.owed = withLatest(q.backlog.owed, e.at)
+		}
+	}
 	if !e.recorded() {
 		t.blocks, t.follows = true, []chan struct{}{e.ready}
 	}

@@ -129,8 +129,8 @@ func (a *Allocator) workOfUsers(users []*Queue, add func(ticket)) {
 // awaitQueue gives b a ticket for the work queued so far on q.
 func (a *Allocator) awaitQueue(b *block, q *Queue) {
 	x := a.extraOf(b)
-	if isUncounted(b) || x.nap != nil && x.nap.shift != nil && x.nap.shift.waking {
-		return // it has no work, and a ticket would keep its room from a wake
+	if x.nap.hasNoWork() {
+		return // a ticket would keep its room from a wake
 	} else if q.a != a {
 		x.work.Add(a.mirrorOf(q).track.Now())
 		return

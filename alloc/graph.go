@@ -183,9 +183,7 @@ func (g *Graph) Close() error {
 func (g *Graph) close() error {
 	a := g.queue.a
 	g.closed = true
-	if a.releaseSleepers(&g.track); g.scratch.graphs == 1 && g.scratch.launches.Done() {
-		a.releaseSleepers(&g.scratch.track)
-	}
+	g.releaseSleepers()
 	g.noteLaunches()
 	g.track.Replace(g.launches.Append(nil)...)
 	g.scratch.drop(g.track.Deferred())

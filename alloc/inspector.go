@@ -252,7 +252,7 @@ func (in *inspector) finish(ctx context.Context) error {
 		return err
 	}
 	for _, b := range slices.Collect(in.queue.a.blocks()) {
-		if ownerOf(b).extra != nil && !isUncounted(b) {
+		if x := ownerOf(b).extra; x != nil && (x.nap == nil || len(x.nap.parts) == 0) { // or else its sleep has checked it
 			if err := retry(func() error { return in.checkGuard(ctx, b) }); err != nil {
 				return err
 			}

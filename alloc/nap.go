@@ -61,6 +61,18 @@ func napOf(b *block) *nap {
 // isUncounted reports whether the ledger leaves b out because it is asleep.
 func isUncounted(b *block) bool { return napOf(b) != nil && napOf(b).uncounted }
 
+// hasNoWork reports whether the sleep of n, which may be nil, is sure to have waited for all work on its block.
+func (n *nap) hasNoWork() bool { return n != nil && (n.uncounted || n.shift != nil && n.shift.waking) }
+
+// sleepers counts the blocks and the open graphs that are asleep.
+func (s *sleepState) sleepers() int64 {
+	n := len(s.naps)
+	for _, k := range s.scratches {
+		n += k.graphs
+	}
+	return int64(n)
+}
+
 // counted returns what the ledger counts as live for b.
 func counted(b *block) int64 {
 	if isUncounted(b) {
@@ -104,17 +116,24 @@ func (a *Allocator) endNap(n *nap) {
 	}
 }
 
-// releaseSleepers takes the ticket of a closed graph, or of its scratch, off the blocks that have left
-// their pages. Their sleep has waited for the launches that could touch them.
-func (a *Allocator) releaseSleepers(keeper *progress.Track) {
-	if a.sleep.graphs[keeper] == 0 {
+// releaseSleepers takes the tickets of g, which is closing, off the blocks that no launch can touch.
+func (g *Graph) releaseSleepers() {
+	a := g.queue.a
+	if !g.asleep() {
 		return
 	}
 	for n := range a.sleep.naps {
-		if x := ownerOf(n.block).extra; n.uncounted && slices.Contains(n.graphs, keeper) {
-			x.work.Forget(keeper)
-			x.TicketEnded()
+		if !n.hasNoWork() || len(n.graphs) == 0 {
+			continue
 		}
+		x, others := ownerOf(n.block).extra, false
+		for other := range a.graphs { // it may have captured a launch of the group
+			others = others || !other.closed && slices.Contains(n.graphs, &other.track)
+		}
+		if x.work.Forget(&g.track); g.scratch.graphs == 1 && !others {
+			x.work.Forget(&g.scratch.track)
+		}
+		x.TicketEnded()
 	}
 }
 

@@ -244,8 +244,9 @@ func (q *Queue) callAcross(namesPeer bool, doing string, f func() error) error {
 	if err == nil {
 		return nil
 	} else if errors.Is(err, ErrDeviceLost) {
-		q.committed()       // so that there is a number to mark, even during a batch
-		_ = q.record(false) // it stops the allocator if the loss is its own
+		q.committed() // so that there is a number to mark, even during a batch
+		// Either stops the allocator if the loss is its own.
+		_, _ = q.poll(), q.record(false)
 	}
 	return fmt.Errorf("%s: %w", doing, err)
 }

@@ -88,7 +88,7 @@ func (t *attempt) makesProgress() bool {
 		taken[0] = t.pool.counts.Live
 	}
 	if t.shift != nil && t.shift.waking { // fewer sleepers need less room
-		taken[1] = int64(len(t.a.sleep.naps))
+		taken[1] = t.a.sleep.sleepers()
 	}
 	r.idleRetries++
 	for i, bytes := range taken {

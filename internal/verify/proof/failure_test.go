@@ -359,3 +359,14 @@ func TestFailureThatSynchronizeReportsLeavesNoImportWithTheDriver(t *testing.T) 
 		assert.Zero(t, r.Stats().Host.Reserved)
 	})
 }
+
+func TestFailureOfAQueueLosesNoWaitThatAnOrderedFreeCountsOn(t *testing.T) {
+	rig.EachSim(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		buf, gate := r.Buffer(r.Q1, 64*mib), r.NewTimeline()
+		r.OK(errors.Join(r.Q2.Fill(buf, 1), r.Q1.WaitFor(gate.At(1)), relay(r.Q2, r.Q1)))
+		gate.Fail(rig.ErrInjected)
+		require.ErrorIs(t, r.Q1.Synchronize(r.Patient()), rig.ErrInjected) // as another goroutine may
+		r.OK(r.FreeOrdered(r.Q1, buf, alloc.Order{}))
+		r.Take(r.Q1, 64*mib)
+	})
+}

@@ -247,3 +247,17 @@ func (slowLevel) Level() slog.Level {
 	time.Sleep(time.Millisecond)
 	return slog.LevelError
 }
+
+func TestCloseBesideAFailedWakeReportsNoOverrun(t *testing.T) {
+	rig.InBubble(t, rig.Setup{Options: alloc.Options{Debug: alloc.DebugGuards}}, func(t *testing.T, r *rig.Rig) {
+		r.Take(r.Q1, 3*mib)
+		r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+		proceed := r.BlockNext("Stream.NewMark") // just before its copy
+		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+		closing := rig.Start(r.Close)
+		r.FailNext(1, rig.ErrInjected, "Stream.Copy")
+		proceed()
+		require.Error(t, wake.Err())
+		assert.NotErrorAs(t, closing.Err(), new(*alloc.OverrunError))
+	})
+}

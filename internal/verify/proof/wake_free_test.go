@@ -129,3 +129,40 @@ func TestLivenessWakeKeepsNoChunkThatWasFreedBeforeIt(t *testing.T) {
 		r.OK(errors.Join(r.Free(whole), r.Wake(r.Patient())))
 	})
 }
+
+func TestCallbackMakesRoomForAWakeByClosingSleepingGraphs(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		var graphs []*alloc.Graph
+		for range 8 {
+			g, err := r.Q1.BeginCapture()
+			r.OK(err)
+			r.Drop(r.Take(r.Q1, 16*mib))
+			r.OK(g.End())
+			graphs = append(graphs, g)
+		}
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		r.Buffer(r.Q2, 80*mib)
+		r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+			oldest := graphs[0]
+			graphs = graphs[1:]
+			return oldest.Close() == nil
+		})
+		r.OK(r.Wake(r.Patient()))
+		assert.Len(t, graphs, 3)
+	})
+}
+
+func TestLivenessWakeWaitsForNoUserOfAGraphThatIsEvicted(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
+		req := alloc.Request{Queue: r.Q1, Size: 32 * mib, Pool: r.Pool(alloc.PoolOptions{})}
+		first, _ := r.Request(req), r.Request(req)
+		g, err := r.Q1.BeginCapture()
+		r.OK(errors.Join(err, g.Retain(first), g.End(), g.Use(r.Q2), req.Pool.Sleep(r.Patient(), alloc.DropContents)))
+		r.Buffer(r.Q1, 32*mib)
+		r.Stall(r.Q2)
+		r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+			return errors.Join(g.Close(), r.Free(first)) == nil
+		})
+		r.OK(req.Pool.Wake(r.Patient()))
+	})
+}
