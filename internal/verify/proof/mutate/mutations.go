@@ -85,7 +85,7 @@ var mutations = []mutation{
 	{"a free ignores a peer's hold that has ended", model, "alloc/peer.go", "max(s.open, q.releasedBy(s.holds))", "s.open"},
 	{"a free ignores a peer's work since its last mark", model, "alloc/peer.go", "q.lastCut.Load() + 1", "q.lastCut.Load()"},
 	{"Close waits for a peer's later work", model, "alloc/peer.go", "nil, m.submittedWork())", "nil, q.committed())"},
-	{"Close does not wait for a peer", model, "alloc/close.go", "return m.drain(ctx)", "_ = m\n\t\t\treturn nil"},
+	{"Close does not wait for a peer", model, "alloc/drain.go", "return m.drain(ctx)", "_ = m\n\t\t\treturn nil"},
 
 	// Timelines.
 	{"a signal does not wait for its work", model, "alloc/signal.go", " && q.signals[0].work.Done()", ""},
@@ -144,12 +144,12 @@ var mutations = []mutation{
 	{"a transfer crosses the start or end of a capture", model, "alloc/queue.go", "case q.capture != capture:", "case false:"},
 	{"a free waits for a peer's later hold", model, "alloc/hold.go", "q.released[i].hold > hold", "false"},
 	{"a peer forgets the oldest of many holds", named + "AfterManyOthers", "alloc/hold.go", "list[last-1].number, list = list[last].number, list[:last]", "list[last-1], list = list[last], list[:last]"},
-	{"Close destroys a guest's event", model, "alloc/close.go", "len(marks) > 0 && end.loss == nil", "len(marks) < 0"},
+	{"Close destroys a guest's event", model, "alloc/drain.go", "len(marks) > 0 && end.loss == nil", "len(marks) < 0"},
 	{"a guest records on a queue that has closed", named + "LetsNoPeerRecord", "alloc/mark.go", "case a.ending.workEnded() && ", "case false && "},
 	{"the pages of a sleeper pass for room", named + "WithoutOneSleeps", "alloc/nap.go", "n.parked = 0; n.uncounted {", "n.parked = 0; n.uncounted && share.Guaranteed() {"},
 	{"a request whose page is kept evicts", model, "alloc/remedy.go", " && !errors.Is(err, errPageKept)", ""},
 	{"a wake copies without an event to wait for", model, "alloc/shift.go", "if err := q.provideMark(); err != nil {", "if err := error(nil); err != nil {"},
-	{"Close drains a queue that a capture bars", model, "alloc/close.go", "q.capture != nil && !end.workEnded()", "false"},
+	{"Close drains a queue that a capture bars", model, "alloc/drain.go", "q.capture != nil && !end.workEnded()", "false"},
 	{"a request waits for an alignment that the reserve lacks", model, "alloc/demand.go", "h.pageBytes() > 0", "true"},
 	{"a branch forgets a Use before its fork", model, "alloc/event.go", "return e.junction.graph.followEarlyUses(q)", "return nil"},
 	{"Use trusts a capture that may fail to begin", model, "alloc/capture.go", "q.capture.branchOf(q) < 0 {", "false {"},
@@ -210,7 +210,7 @@ var mutations = []mutation{
 	// Handles and native objects.
 	{"a stale handle is accepted", model, "alloc/free.go", "o.serial == buf.tag&^kindMask &&", "o.requested != 0 &&"},
 	{"a mark is recycled early", model, "alloc/mark.go", "m := set.recorded[done]; m.busy", "m := set.recorded[done]; false"},
-	{"Close does not wait for the GPU", model, "alloc/close.go", "return q.drainTo(ctx, q.taker.Now())", "return nil"},
+	{"Close does not wait for the GPU", model, "alloc/drain.go", "return q.drainTo(ctx, q.taker.Now())", "return nil"},
 	{"a closed queue is kept", model, "alloc/queue.go", "a.retiring.add(q)", ""},
 	{"a closed graph is kept", model, "alloc/graph.go", "a.retiring.add(g)", ""},
 	{"a released chunk stays resident", model, "alloc/resident.go", "a.resident.Remove(members...)", "a.resident.Remove(members[1:]...)"},
