@@ -126,15 +126,22 @@ func (g *Graph) releaseSleepers() {
 		if !n.hasNoWork() || len(n.graphs) == 0 {
 			continue
 		}
-		x, others := ownerOf(n.block).extra, false
-		for other := range a.graphs { // it may have captured a launch of the group
-			others = others || !other.closed && slices.Contains(n.graphs, &other.track)
-		}
-		if x.work.Forget(&g.track); g.scratch.graphs == 1 && !others {
+		x := ownerOf(n.block).extra
+		if x.work.Forget(&g.track); g.scratch.graphs == 1 && slices.Contains(n.graphs, &g.scratch.track) && !a.hasOpenGraph(n) {
 			x.work.Forget(&g.scratch.track)
 		}
 		x.TicketEnded()
 	}
+}
+
+// hasOpenGraph reports whether any still retains n. It may do so by having captured the launch of another.
+func (a *Allocator) hasOpenGraph(n *nap) bool {
+	for g := range a.graphs {
+		if !g.closed && slices.Contains(n.graphs, &g.track) {
+			return true
+		}
+	}
+	return false
 }
 
 // dropSaved frees the contents of n, behind any copies of them.

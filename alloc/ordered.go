@@ -103,7 +103,8 @@ func (p *promise) keep(b *block) {
 // FreeOrdered queues a free on q and returns at once. The free happens when q
 // reaches it and the points of o.Wait are reached; until then buf may still be
 // passed to queue operations. All work on buf must either come before the free on q,
-// or have finished by those points.
+// or have finished by those points. Events that lead through another device give that
+// order only as long as that device is not lost.
 //
 // Later work on q waits for o.Wait too; to avoid that, give such frees a queue of
 // their own.
@@ -127,6 +128,8 @@ func (a *Allocator) FreeOrdered(q *Queue, buf Buffer, o Order) error {
 		}
 		if b, p := buf.doomedPart(); p != nil {
 			p.freed = true // all its work has come before this, so it will have none
+		} else if b != nil && napOf(b).hasNoWork() {
+			a.freeBehind(b)
 		} else if b != nil {
 			// The waits say nothing of the work of earlier owners.
 			a.freeBehind(b, space.PriorWork(b), t.hold.track.Deferred())
@@ -140,7 +143,7 @@ func (a *Allocator) FreeOrdered(q *Queue, buf Buffer, o Order) error {
 // freeOutOfTurn carries out an ordered free that q has skipped. The points that
 // have not failed may still stand for work on buf, but must not hold q up.
 func (q *Queue) freeOutOfTurn(buf Buffer, wait []Point) {
-	a := q.a
+	a, skipped := q.a, slices.Clone(q.backlog.owed) // the waits of q that would have come first
 	free := func() {
 		defer q.unref()
 		// A point that has failed does not mean that the work before its signal has finished.
@@ -162,6 +165,7 @@ func (q *Queue) freeOutOfTurn(buf Buffer, wait []Point) {
 		for _, signaller := range signallers {
 			a.awaitQueue(b, signaller)
 		}
+		a.awaitSkipped(b, skipped)
 		a.addUser(b, q)
 		a.free(b)
 	}
@@ -175,6 +179,19 @@ func (q *Queue) freeOutOfTurn(buf Buffer, wait []Point) {
 		}
 		free()
 	})
+}
+
+// awaitSkipped gives b tickets for submitted work, which may be a peer's.
+func (a *Allocator) awaitSkipped(b *block, skipped []ticket) {
+	for _, work := range skipped {
+		switch from, x := queueOf(work), a.extraOf(b); {
+		case from == nil || x.nap.hasNoWork():
+		case from.a == a:
+			x.work.Add(work)
+		default:
+			x.work.Add(a.mirrorUpTo(from, 0).track.Now())
+		}
+	}
 }
 
 // pushOrdered adds t and the signals of o to the backlog, if accept agrees. It

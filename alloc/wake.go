@@ -151,6 +151,10 @@ func (s *shift) letGo(n *nap) bool {
 	if s == nil || !s.waking || n == s.current || s.a.wanted(n) {
 		return false
 	}
+	// Its sleep has waited for all work on it, whatever tickets the graphs that kept it have left.
+	work := &ownerOf(n.block).extra.work
+	work.Clear()
+	work.Add(n.pin.Deferred())
 	s.cover.drop(n)
 	var copies ticket
 	if _, resumed := s.resumed[n]; resumed { // it is now freed like any buffer

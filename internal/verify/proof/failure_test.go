@@ -361,12 +361,20 @@ func TestFailureThatSynchronizeReportsLeavesNoImportWithTheDriver(t *testing.T) 
 }
 
 func TestFailureOfAQueueLosesNoWaitThatAnOrderedFreeCountsOn(t *testing.T) {
-	rig.EachSim(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
-		buf, gate := r.Buffer(r.Q1, 64*mib), r.NewTimeline()
-		r.OK(errors.Join(r.Q2.Fill(buf, 1), r.Q1.WaitFor(gate.At(1)), relay(r.Q2, r.Q1)))
-		gate.Fail(rig.ErrInjected)
-		require.ErrorIs(t, r.Q1.Synchronize(r.Patient()), rig.ErrInjected) // as another goroutine may
+	type variant struct{ recovers, byPeer bool }
+	each(t, rig.Limited(64*mib), map[string]variant{
+		"skipped": {}, "skipped, by a peer": {byPeer: true}, "after a recovery": {recovers: true},
+	}, func(t *testing.T, r *rig.Rig, v variant) {
+		buf, gate, user := r.Buffer(r.Q1, 64*mib), r.NewTimeline(), r
+		if v.byPeer {
+			user = r.Peer()
+		}
+		r.OK(errors.Join(user.Launch(user.Q2, buf, alloctest.Write, 1), r.Q1.WaitFor(gate.At(1)), relay(user.Q2, r.Q1)))
+		if gate.Fail(rig.ErrInjected); v.recovers { // another goroutine may take the failure
+			require.ErrorIs(t, r.Q1.Synchronize(r.Patient()), rig.ErrInjected)
+		}
 		r.OK(r.FreeOrdered(r.Q1, buf, alloc.Order{}))
-		r.Take(r.Q1, 64*mib)
+		synctest.Wait()
+		r.Take(r.Queue(), 64*mib)
 	})
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"slices"
 	"testing"
+	"testing/synctest"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -152,17 +153,33 @@ func TestCallbackMakesRoomForAWakeByClosingSleepingGraphs(t *testing.T) {
 	})
 }
 
-func TestLivenessWakeWaitsForNoUserOfAGraphThatIsEvicted(t *testing.T) {
+func TestLivenessWakeWaitsForNoUserOfTheGraphsThatAreEvicted(t *testing.T) {
 	rig.InBubble(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
 		req := alloc.Request{Queue: r.Q1, Size: 32 * mib, Pool: r.Pool(alloc.PoolOptions{})}
-		first, _ := r.Request(req), r.Request(req)
-		g, err := r.Q1.BeginCapture()
-		r.OK(errors.Join(err, g.Retain(first), g.End(), g.Use(r.Q2), req.Pool.Sleep(r.Patient(), alloc.DropContents)))
+		producer, err := r.Q1.BeginCapture()
+		r.OK(err)
+		first := r.Request(req)
+		r.OK(errors.Join(producer.End(), producer.Use(r.Q2)))
+		r.Request(req)
+		consumer, err := r.Q1.BeginCapture()
+		r.OK(errors.Join(err, consumer.Retain(first), consumer.End(), req.Pool.Sleep(r.Patient(), alloc.DropContents)))
 		r.Buffer(r.Q1, 32*mib)
 		r.Stall(r.Q2)
 		r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
-			return errors.Join(g.Close(), r.Free(first)) == nil
+			return errors.Join(producer.Close(), consumer.Close(), r.Free(first)) == nil
 		})
 		r.OK(req.Pool.Wake(r.Patient()))
+	})
+}
+
+func TestOrderedFreeOfASleeperDropsItsContentsBehindNoHold(t *testing.T) {
+	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		buf := r.Take(r.Q1, 8*mib)
+		r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+		release, err := r.Q1.Hold()
+		r.OK(errors.Join(err, r.FreeOrdered(r.Q1, buf, alloc.Order{})))
+		defer release()
+		synctest.Wait()
+		assert.Zero(t, r.Stats().Host.Live)
 	})
 }
