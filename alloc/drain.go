@@ -3,7 +3,6 @@ package alloc
 import (
 	"context"
 	"errors"
-	"maps"
 	"slices"
 )
 
@@ -80,7 +79,11 @@ func (a *Allocator) drainPeers(ctx context.Context) error {
 			a.awaitUsers(b)
 		}
 	}
-	for _, m := range slices.Collect(maps.Values(a.mirrors)) {
+	for _, track := range slices.Clone(a.book.Pending()) {
+		m, ok := track.Source().(*mirror)
+		if !ok {
+			continue
+		}
 		if err := retry(func() error { return m.drain(ctx) }); err != nil {
 			return err
 		}

@@ -64,15 +64,6 @@ func isUncounted(b *block) bool { return napOf(b) != nil && napOf(b).uncounted }
 // hasNoWork reports whether the sleep of n, which may be nil, is sure to have waited for all work on its block.
 func (n *nap) hasNoWork() bool { return n != nil && (n.uncounted || n.shift != nil && n.shift.waking) }
 
-// sleepers counts the blocks and the open graphs that are asleep.
-func (s *sleepState) sleepers() int64 {
-	n := len(s.naps)
-	for _, k := range s.scratches {
-		n += k.graphs
-	}
-	return int64(n)
-}
-
 // counted returns what the ledger counts as live for b.
 func counted(b *block) int64 {
 	if isUncounted(b) {

@@ -187,9 +187,10 @@ func (a *Allocator) awaitSkipped(b *block, skipped []ticket) {
 		switch from, x := queueOf(work), a.extraOf(b); {
 		case from == nil || x.nap.hasNoWork():
 		case from.a == a:
+			from.taker.Now() // so that it is polled
 			x.work.Add(work)
 		default:
-			x.work.Add(a.mirrorUpTo(from, 0).track.Now())
+			x.work.Add(a.mirrored(work))
 		}
 	}
 }

@@ -68,6 +68,15 @@ func (a *Allocator) mirrorUpTo(q *Queue, holds uint64) *mirror {
 	return m
 }
 
+// mirrored returns a ticket for exactly the given work of a peer, on a mirror of its own.
+func (a *Allocator) mirrored(work ticket) ticket {
+	m := &mirror{a: a, queue: queueOf(work)}
+	a.book.Open(&m.track, m)
+	own := m.track.Now()
+	m.links, m.linked = []link{{own.Number, work}}, m.track.Cut()
+	return own
+}
+
 func (m *mirror) cut() {
 	if m.track.Named() == m.track.Open() {
 		m.unlinked = append(m.unlinked, stamp{m.track.Cut(), m.latest})

@@ -20,7 +20,7 @@ type relief struct {
 	retried   bool
 	declined  bool // none has asked for a retry, so only the frees of others get it a last look
 	// lowest has the least that each measure of makesProgress has been since the first retry.
-	lowest      [6]int64
+	lowest      [7]int64
 	idleRetries int
 }
 
@@ -83,12 +83,17 @@ func (t *attempt) askProgram() (changed bool, err error) {
 // make room by freeing another kind, by moving buffers to one, or by closing a graph or a guarantee.
 func (t *attempt) makesProgress() bool {
 	r, own, total := &t.relief, t.heap.account, &t.a.total
-	taken := [...]int64{0, 0, own.Live, own.Claimed(), total.Live, total.Claimed()}
+	taken := [...]int64{0, 0, 0, own.Live, own.Claimed(), total.Live, total.Claimed()}
 	if t.budgeted() {
 		taken[0] = t.pool.counts.Live
 	}
 	if t.shift != nil && t.shift.waking { // fewer sleepers need less room
-		taken[1] = t.a.sleep.sleepers()
+		taken[1] = int64(len(t.a.sleep.naps))
+	}
+	for g := range t.a.graphs { // one of a group, or one that sleeps, gives no bytes back yet
+		if !g.closed {
+			taken[2]++
+		}
 	}
 	r.idleRetries++
 	for i, bytes := range taken {

@@ -254,3 +254,24 @@ func TestCallbackEvictsWithFreeOrderedBesideASlowDriver(t *testing.T) {
 		})
 	}
 }
+
+func TestCallbackIsAskedAgainWhileItClosesTheGraphsOfAGroup(t *testing.T) {
+	rig.EachSim(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
+		group, err := r.NewGraphGroup(alloc.GraphGroupOptions{})
+		r.OK(err)
+		var graphs []*alloc.Graph
+		for range 5 {
+			g, err := group.BeginCapture(r.Q1)
+			r.OK(err)
+			r.Drop(r.Take(r.Q1, 48*mib))
+			r.OK(g.End())
+			graphs = append(graphs, g)
+		}
+		r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+			oldest := graphs[0]
+			graphs = graphs[1:]
+			return oldest.Close() == nil
+		})
+		r.Take(r.Q2, 48*mib)
+	})
+}

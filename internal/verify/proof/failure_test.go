@@ -378,3 +378,21 @@ func TestFailureOfAQueueLosesNoWaitThatAnOrderedFreeCountsOn(t *testing.T) {
 		r.Take(r.Queue(), 64*mib)
 	})
 }
+
+func TestFailureOfAQueueTiesAnOrderedFreeToNothingButTheSkippedEvent(t *testing.T) {
+	each(t, rig.Limited(128*mib), map[string]bool{"own queue": false, "peer": true}, func(t *testing.T, r *rig.Rig, byPeer bool) {
+		buf, gate, user := r.Buffer(r.Q1, 64*mib), r.NewTimeline(), r
+		if byPeer {
+			user = r.Peer()
+		}
+		r.OK(errors.Join(user.Sim.Launch(user.Q2.Native()), r.Q1.WaitFor(gate.At(1)), relay(user.Q2, r.Q1), r.FreeOrdered(r.Q1, buf, alloc.Order{})))
+		gate.Fail(rig.ErrInjected)
+		synctest.Wait()
+		user.Sim.FinishAll()
+		r.Sim.FinishAll()
+		defer user.Stall(user.Q2)()
+		r.OK(user.Sim.Launch(user.Q2.Native()))
+		r.Take(r.Q1, 64*mib)
+		assert.EqualValues(t, 64*mib, r.Reserved())
+	})
+}
