@@ -36,14 +36,14 @@ type device struct {
 	inLaunch atomic.Pointer[func()]
 
 	mu       sync.Mutex
-	physical map[uint64]uint64 // of each mapped granule
-	mappings map[uintptr]int   // of each page
-	chunks   map[uint64]int64  // their sizes, by address
-	unmapped uint64            // the address of the last Unmap, unless that was to free the page
+	physical map[uint64]uint64      // of each mapped granule
+	mappings map[uintptr]int        // of each page
+	chunks   map[uint64]alloc.Chunk // by address
+	unmapped uint64                 // the address of the last Unmap, unless that was to free the page
 }
 
 func newDevice(opts alloctest.SimOptions, faults *injector) *device {
-	d := &device{Sim: alloctest.NewSim(opts), physical: map[uint64]uint64{}, mappings: map[uintptr]int{}, chunks: map[uint64]int64{}}
+	d := &device{Sim: alloctest.NewSim(opts), physical: map[uint64]uint64{}, mappings: map[uintptr]int{}, chunks: map[uint64]alloc.Chunk{}}
 	d.SetHook(func(method string) error {
 		if d.count(method); d.yielding.Load() {
 			runtime.Gosched()
@@ -147,7 +147,7 @@ func (d *device) noteChunk(c alloc.Chunk, err error) (alloc.Chunk, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if err == nil {
-		if d.chunks[c.Addr] = c.Size; c.Kind == alloc.DeviceLocal {
+		if d.chunks[c.Addr] = c; c.Kind == alloc.DeviceLocal {
 			d.noteGrowth()
 		}
 	}
@@ -167,8 +167,8 @@ func (d *device) FreeChunk(c alloc.Chunk) error {
 func (d *device) largestChunk() (bytes int64) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for _, size := range d.chunks {
-		bytes = max(bytes, size)
+	for _, c := range d.chunks {
+		bytes = max(bytes, c.Size)
 	}
 	return bytes
 }
@@ -180,8 +180,8 @@ func (d *device) backingOf(e extent) extent {
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	for addr, size := range d.chunks {
-		if chunk := (extent{addr, addr + uint64(size)}); chunk.overlaps(e) {
+	for addr, c := range d.chunks {
+		if chunk := (extent{addr, addr + uint64(c.Size)}); chunk.overlaps(e) {
 			return chunk
 		}
 	}

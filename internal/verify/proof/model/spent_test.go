@@ -31,12 +31,19 @@ func (m *machine) unmapImport() bool {
 	if err = q.Synchronize(m.ctx); errors.Is(err, hungUp) {
 		err = nil
 	}
-	if held := m.dev.backingOf(extent{buf.Addr(), buf.Addr() + 1}); held.size() > 0 && err == nil {
+	if m.dev.hasImport(buf.Addr()) && err == nil {
 		m.failf("the driver still has an import after Synchronize")
 	}
 	m.tolerate(err)
 	m.tolerate(<-trimmed)
 	return true
+}
+
+// hasImport tells an import from a chunk that has been given its address since.
+func (d *device) hasImport(addr uint64) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.chunks[addr].Imported
 }
 
 func (d *device) FreeRange(addr uint64, size int64) error {

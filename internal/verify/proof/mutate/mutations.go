@@ -64,7 +64,7 @@ var mutations = []mutation{
 	{"a group forgets what its last capture took over", named + "OrderOfAGroup", "alloc/scratch.go", "return s.borrowed", "return ticket{}"},
 	{"scratch forgets its memory's earlier owners", model, "alloc/scratch.go", "b.Number = d.queue.submitted().Number", ""},
 	{"a branch takes the frees of another", model, space + "lasting.go", " && n.Taker.Allows(PriorWork(b))", ""},
-	{"an event in a capture covers later frees", model, "alloc/scratch.go", "\t\tt.Cut()\n", ""},
+	{"an event in a capture covers later frees", "./alloc -run=BranchesShareMemory", "alloc/scratch.go", "\t\tt.Cut()\n", ""},
 	{"a capture reuses what another branch uses", model, "alloc/scratch.go", "!x.work.Every(t.Allows)", "false"},
 	{"Use on a branch ignores the memory's earlier owners", model, "alloc/use.go", "err = capture.followEarlierOwners(q, b)", ""},
 	{"a branch counts another's frees as reused", named + "EachReuseTheirOwnScratch", "alloc/scratch.go", "from.unpark(branch.Allows,", "from.unpark(func(ticket) bool { return true },"},
