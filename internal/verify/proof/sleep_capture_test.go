@@ -181,8 +181,8 @@ func TestOrderDeclaredGraphBesideASleepingPoolKeepsItsScratchForItsLaunch(t *tes
 		g, err := r.Q1.DeclareCapture()
 		r.OK(err)
 		scratch := r.Buffer(r.Q1, 100*mib)
-		r.Drop(scratch, untouched) // the graph retains both
-		r.OK(errors.Join(g.End(), g.Use(r.Q1), p.Sleep(r.Patient(), alloc.DropContents)))
+		r.Drop(scratch)
+		r.OK(errors.Join(g.Retain(untouched), g.End(), g.Use(r.Q1), p.Sleep(r.Patient(), alloc.DropContents)))
 		r.Kernel(r.Q1, scratch, alloctest.Write, 1) // the program's own launch
 		r.OK(g.Close())
 		r.Take(r.Q2, 100*mib)
