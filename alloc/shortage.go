@@ -170,13 +170,14 @@ func (t *attempt) mayBeServed(o *space.Outlook[owner]) bool {
 		least = min(least, t.lacking+t.heap.finishedPages())
 	}
 	// Nobody knows how little the driver lacks, but the limits and the headroom tell.
-	if (byDriver || !c.Frozen() && room >= least) && t.headroomSoon() >= least && (gain > 0 || o.SavesPage(&t.heap.Heap, t.heap.waiting.All())) {
+	hasHeadroom := t.headroomSoon() >= least
+	if (byDriver || !c.Frozen() && room >= least) && hasHeadroom && (gain > 0 || o.SavesPage(&t.heap.Heap, t.heap.waiting.All())) {
 		return true
 	}
 	if c.Frozen() && t.heap.PageSize != 0 && finished+gain >= least {
 		return true
 	}
-	if sharesPages && t.mayMovePages(o, least) {
+	if sharesPages && hasHeadroom && t.mayMovePages(o, least) {
 		return true // moving pages needs no room
 	}
 	// The queue's own work is no obstacle to it, except behind a debug check.

@@ -140,7 +140,7 @@ var mutations = []mutation{
 	{"a limit does not wait for a peer", model, "alloc/limit.go", "a.releasableBytes(c), c.parkedForNow())", "a.releasableBytes(c), 0)"},
 	{"a limit does not wait for a peer's use of a guarantee", named + "AfterAnotherQueuesUse", "alloc/limit.go", "x.parked && ", "x.parked && !x.freedFrom.share().Guaranteed() && "},
 	{"a request takes from the headroom", model, "alloc/headroom.go", "err == nil && bytes > t.headroom.room()", "err == nil && false"},
-	{"a request that the headroom rules out waits", model, "alloc/shortage.go", " && t.headroomSoon() >= least", ""},
+	{"a request that the headroom rules out waits", model, "alloc/shortage.go", "t.headroomSoon() >= least", "true"},
 	{"a transfer crosses the start or end of a capture", model, "alloc/queue.go", "case q.capture != capture:", "case false:"},
 	{"a free waits for a peer's later hold", model, "alloc/hold.go", "q.released[i].hold > hold", "false"},
 	{"a peer forgets the oldest of many holds", named + "AfterManyOthers", "alloc/hold.go", "list[last-1].number, list = list[last].number, list[:last]", "list[last-1], list = list[last], list[:last]"},
