@@ -96,9 +96,9 @@ func (t *attempt) makesProgress() bool {
 		}
 	}
 	r.idleRetries++
-	for i, bytes := range taken {
-		if !r.retried || bytes < r.lowest[i] {
-			r.lowest[i], r.idleRetries = bytes, 0
+	for i, amount := range taken {
+		if !r.retried || amount < r.lowest[i] {
+			r.lowest[i], r.idleRetries = amount, 0
 		}
 	}
 	r.retried = true
