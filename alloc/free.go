@@ -129,10 +129,10 @@ func (a *Allocator) workOfUsers(users []*Queue, add func(ticket)) {
 // awaitQueue gives b a ticket for the work queued so far on q.
 func (a *Allocator) awaitQueue(b *block, q *Queue) {
 	x := a.extraOf(b)
-	if x.nap.hasNoWork() {
-		return // a ticket would keep its room from a wake
-	} else if q.a != a {
-		x.work.Add(a.mirrorOf(q).track.Now())
+	if q.a != a {
+		if !x.nap.hasNoWork() { // Close waits for every ticket of a mirror
+			x.work.Add(a.mirrorOf(q).track.Now())
+		}
 		return
 	}
 	// No graph may touch a sleeping buffer, and one that kept it would have it woken.
@@ -147,6 +147,7 @@ func (a *Allocator) freeBehind(b *block, work ...ticket) {
 	for _, w := range work {
 		x.work.Add(w)
 	}
+	x.forgetLaterWork()
 	x.sample.free()
 	x.doomed, x.freedSize, x.freedFrom = false, counted(b), o.pool
 	a.endLife(b)

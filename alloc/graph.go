@@ -183,7 +183,6 @@ func (g *Graph) Close() error {
 func (g *Graph) close() error {
 	a := g.queue.a
 	g.closed = true
-	g.releaseSleepers()
 	g.noteLaunches()
 	g.track.Replace(g.launches.Append(nil)...)
 	g.scratch.drop(g.track.Deferred())

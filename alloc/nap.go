@@ -16,6 +16,8 @@ const partSize = 64 << 20
 type nap struct {
 	block *block
 	size  int64 // what the ledger counts for it while it is awake
+	// drained says that its sleep has waited for all the work on it.
+	drained bool
 	// uncounted says that it has left some of its pages, and with them the ledger.
 	uncounted bool
 	// parked is the bytes of the pages that it still has meanwhile. They are reserved,
@@ -61,8 +63,21 @@ func napOf(b *block) *nap {
 // isUncounted reports whether the ledger leaves b out because it is asleep.
 func isUncounted(b *block) bool { return napOf(b) != nil && napOf(b).uncounted }
 
-// hasNoWork reports whether the sleep of n, which may be nil, is sure to have waited for all work on its block.
-func (n *nap) hasNoWork() bool { return n != nil && (n.uncounted || n.shift != nil && n.shift.waking) }
+// hasNoWork reports whether n, which may be nil, is drained.
+func (n *nap) hasNoWork() bool { return n != nil && n.drained }
+
+// forgetLaterWork must follow any new ticket that x may have got while it is asleep. Only its shift can
+// touch a block that is drained, or a graph that retained it when it fell asleep and is still open.
+func (x *extra) forgetLaterWork() {
+	if n := x.nap; n.hasNoWork() {
+		x.work.Keep(func(work ticket) bool { return work.Track == n.pin || slices.Contains(n.graphs, work.Track) })
+	}
+}
+
+// wanted reports whether the drained block of n is worth its memory. A freed one is only if a graph can touch it again.
+func (n *nap) wanted() bool {
+	return isLive(n.block) || !ownerOf(n.block).extra.work.Every(func(work ticket) bool { return work.Track == n.pin })
+}
 
 // counted returns what the ledger counts as live for b.
 func counted(b *block) int64 {
@@ -105,34 +120,6 @@ func (a *Allocator) endNap(n *nap) {
 			delete(s.graphs, g)
 		}
 	}
-}
-
-// releaseSleepers takes the tickets of g, which is closing, off the blocks that no launch can touch.
-func (g *Graph) releaseSleepers() {
-	a := g.queue.a
-	if !g.asleep() {
-		return
-	}
-	for n := range a.sleep.naps {
-		if !n.hasNoWork() || len(n.graphs) == 0 {
-			continue
-		}
-		x := ownerOf(n.block).extra
-		if x.work.Forget(&g.track); g.scratch.graphs == 1 && slices.Contains(n.graphs, &g.scratch.track) && !a.hasOpenGraph(n) {
-			x.work.Forget(&g.scratch.track)
-		}
-		x.TicketEnded()
-	}
-}
-
-// hasOpenGraph reports whether any still retains n. It may do so by having captured the launch of another.
-func (a *Allocator) hasOpenGraph(n *nap) bool {
-	for g := range a.graphs {
-		if !g.closed && slices.Contains(n.graphs, &g.track) {
-			return true
-		}
-	}
-	return false
 }
 
 // dropSaved frees the contents of n, behind any copies of them.
@@ -245,7 +232,7 @@ func (a *Allocator) renewResidency(ctx context.Context) error {
 
 func hasBufferAwake(s *segment) bool {
 	for b := range s.Blocks() {
-		if isLive(b) && napOf(b) == nil {
+		if isLive(b) && !napOf(b).hasNoWork() {
 			return true
 		}
 	}

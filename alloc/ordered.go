@@ -128,8 +128,6 @@ func (a *Allocator) FreeOrdered(q *Queue, buf Buffer, o Order) error {
 		}
 		if b, p := buf.doomedPart(); p != nil {
 			p.freed = true // all its work has come before this, so it will have none
-		} else if b != nil && napOf(b).hasNoWork() {
-			a.freeBehind(b)
 		} else if b != nil {
 			// The waits say nothing of the work of earlier owners.
 			a.freeBehind(b, space.PriorWork(b), t.hold.track.Deferred())
@@ -185,7 +183,7 @@ func (q *Queue) freeOutOfTurn(buf Buffer, wait []Point) {
 func (a *Allocator) awaitSkipped(b *block, skipped []ticket) {
 	for _, work := range skipped {
 		switch from, x := queueOf(work), a.extraOf(b); {
-		case from == nil || x.nap.hasNoWork():
+		case from == nil:
 		case from.a == a:
 			from.taker.Now() // so that it is polled
 			x.work.Add(work)

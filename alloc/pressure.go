@@ -19,8 +19,8 @@ type relief struct {
 	postponed bool // it was too soon to ask again
 	retried   bool
 	declined  bool // none has asked for a retry, so only the frees of others get it a last look
-	// lowest has the least that each measure of makesProgress has been since the first retry.
-	lowest      [7]int64
+	// lowest has the least that each measure has been since the first retry.
+	lowest      holdings
 	idleRetries int
 }
 
@@ -79,28 +79,47 @@ func (t *attempt) askProgram() (changed bool, err error) {
 	return false, err
 }
 
-// makesProgress counts a call of the callbacks, and reports whether it is worth making. They may
-// make room by freeing another kind, by moving buffers to one, or by closing a graph or a guarantee.
+// makesProgress counts a call of the callbacks, and reports whether it is worth making.
 func (t *attempt) makesProgress() bool {
-	r, own, total := &t.relief, t.heap.account, &t.a.total
-	taken := [...]int64{0, 0, 0, own.Live, own.Claimed(), total.Live, total.Claimed()}
-	if t.budgeted() {
-		taken[0] = t.pool.counts.Live
-	}
-	if t.shift != nil && t.shift.waking { // fewer sleepers need less room
-		taken[1] = int64(len(t.a.sleep.naps))
-	}
-	for g := range t.a.graphs { // one of a group, or one that sleeps, gives no bytes back yet
-		if !g.closed {
-			taken[2]++
-		}
-	}
+	r := &t.relief
 	r.idleRetries++
-	for i, amount := range taken {
-		if !r.retried || amount < r.lowest[i] {
-			r.lowest[i], r.idleRetries = amount, 0
+	for measure, amount := range t.holdings() {
+		if !r.retried || amount < r.lowest[measure] {
+			r.lowest[measure], r.idleRetries = amount, 0
 		}
 	}
 	r.retried = true
 	return r.idleRetries < maxIdleRetries
+}
+
+// holdings measure what a callback can give up. It may make room by freeing another kind,
+// by moving buffers to one, or by closing a graph or a guarantee.
+type holdings [numMeasures]int64
+
+const (
+	ownLive = iota
+	ownClaimed
+	totalLive
+	totalClaimed
+	poolLive
+	sleepers   // fewer need less room to fall asleep or to wake
+	openGraphs // one of a group, or one that sleeps, gives no bytes back yet
+	numMeasures
+)
+
+func (t *attempt) holdings() holdings {
+	own, total := t.heap.account, &t.a.total
+	h := holdings{ownLive: own.Live, ownClaimed: own.Claimed(), totalLive: total.Live, totalClaimed: total.Claimed()}
+	if t.budgeted() {
+		h[poolLive] = t.pool.counts.Live
+	}
+	if t.shift != nil {
+		h[sleepers] = int64(len(t.a.sleep.naps))
+	}
+	for g := range t.a.graphs {
+		if !g.closed {
+			h[openGraphs]++
+		}
+	}
+	return h
 }

@@ -2,6 +2,7 @@ package alloc
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 
@@ -18,6 +19,8 @@ type shift struct {
 	caller string        // its goroutine
 	news   chan struct{} // closed when it calls the program, or ends
 	logs   []func()      // called when it ends
+
+	copying bool // it is a sleep that has all its host memory
 
 	// The rest is for a wake.
 	waking  bool
@@ -78,6 +81,33 @@ func (s *shift) add(n *nap) {
 func (n *nap) unpin(work ticket) {
 	n.shift = nil
 	n.pin.Replace(work)
+}
+
+// errUnwanted ends the request for a block that has been freed during its shift.
+var errUnwanted = errors.New("the block is no longer wanted")
+
+// letGo has s, which may be nil, give up the block of n if that is no longer wanted, so that its
+// memory can make room for the others. It reports whether it has.
+func (s *shift) letGo(n *nap) bool {
+	if s == nil || s.copying || n == s.current || n.wanted() {
+		return false
+	}
+	a, copies := s.a, ticket{}
+	_, onPages := s.resumed[n]
+	if s.waking {
+		s.cover.drop(n)
+	} else {
+		onPages = n.block.Data.Segment.IsRange()
+		a.announceAll() // its request for host memory may be waiting
+	}
+	if onPages { // it is now freed like any buffer
+		delete(s.resumed, n)
+		a.endNap(n)
+		a.dropSaved(n, s.queued)
+		copies = s.queued
+	}
+	n.unpin(copies)
+	return true
 }
 
 func (s *shift) openQueue() (err error) {

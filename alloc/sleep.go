@@ -86,6 +86,7 @@ func (a *Allocator) fallAsleep(ctx context.Context, p *Pool, contents Contents) 
 		err = a.debug.checkSleepers(ctx, s.naps)
 	}
 	if err == nil {
+		s.noteDrained()
 		err = s.prepareParts(ctx, contents)
 	}
 	if err == nil {
@@ -216,32 +217,59 @@ func (s *shift) candidates() (blocks []*block) {
 
 func byAddress(b, c *block) int { return cmp.Compare(space.Addr(b), space.Addr(c)) }
 
+// noteDrained also lets go of the blocks that have been freed meanwhile.
+func (s *shift) noteDrained() {
+	for _, n := range slices.Clone(s.naps) {
+		n.drained = true
+		ownerOf(n.block).extra.TicketEnded()
+	}
+}
+
 // prepareParts takes all the host memory first, so that a lack of it changes nothing.
 func (s *shift) prepareParts(ctx context.Context, contents Contents) error {
-	a := s.a
 	for _, n := range s.naps {
-		b := n.block
-		if !b.Data.Segment.IsRange() {
+		if n.shift == nil || !n.block.Data.Segment.IsRange() {
 			continue
 		}
-		step := max(a.heapOf(b).PageSize, min(partSize, int64(1)<<bits.Len64(uint64(a.largest))>>1))
-		start := int64(space.Addr(b) - b.Data.Segment.Addr)
-		for from := int64(0); from < b.Size; {
-			p := part{from: from, size: min(b.Size-from, step-(start+from)%step)}
-			if contents == KeepContents {
-				d := demand{queue: a.defaultQueue, requested: p.size, nested: true, shift: s}
-				d.aim(a.sharedHeap(HostVisible, p.size), p.size, unit)
-				var err error
-				if p.saved, err = a.obtain(ctx, &d, bufferGoal{}); err != nil {
-					return err
-				}
+		n.parts, n.losesGuard = s.a.partsOf(n.block), contents == DropContents && ownerOf(n.block).extra.inspect.guarded
+		for i := 0; i < len(n.parts) && contents == KeepContents && n.shift != nil; i++ {
+			size := n.parts[i].size
+			d := demand{queue: s.a.defaultQueue, requested: size, nested: true, shift: s}
+			d.aim(s.a.sharedHeap(HostVisible, size), size, unit)
+			if _, err := s.a.obtain(ctx, &d, saveGoal{nap: n, part: i}); err != nil && !errors.Is(err, errUnwanted) {
+				return err
 			}
-			n.parts, from = append(n.parts, p), from+p.size
 		}
-		n.losesGuard = contents == DropContents && ownerOf(b).extra.inspect.guarded
+	}
+	s.naps, s.copying = slices.DeleteFunc(s.naps, func(n *nap) bool { return n.shift == nil }), true
+	return nil
+}
+
+func (a *Allocator) partsOf(b *block) (parts []part) {
+	step := max(a.heapOf(b).PageSize, min(partSize, int64(1)<<bits.Len64(uint64(a.largest))>>1))
+	start := int64(space.Addr(b) - b.Data.Segment.Addr)
+	for from := int64(0); from < b.Size; {
+		p := part{from: from, size: min(b.Size-from, step-(start+from)%step)}
+		parts, from = append(parts, p), from+p.size
+	}
+	return parts
+}
+
+// saveGoal is the host memory for the contents of one part.
+type saveGoal struct {
+	bufferGoal
+	nap  *nap
+	part int
+}
+
+func (g saveGoal) refresh(*attempt) error {
+	if g.nap.shift == nil {
+		return errUnwanted
 	}
 	return nil
 }
+
+func (g saveGoal) accept(t *attempt, b *block) { g.nap.parts[g.part].saved = t.a.admit(b, &t.demand) }
 
 // A delivery is some parts whose copies end together.
 type delivery struct {

@@ -14,7 +14,7 @@ import (
 
 // TicketEnded implements [progress.Listener].
 func (x *extra) TicketEnded() {
-	if x.kept {
+	if x.forgetLaterWork(); x.kept {
 		x.unsettled = true
 	} else if !isLive(x.block) {
 		ownerOf(x.block).a.settle(x.block)
@@ -31,7 +31,7 @@ func parks(work ticket) bool {
 // settle moves the waiting block b as far as its tickets allow.
 func (a *Allocator) settle(b *block) {
 	h, x := a.heapOf(b), ownerOf(b).extra
-	if x.nap != nil && !h.hasImports() && x.nap.shift.letGo(x.nap) { // that has settled it
+	if x.nap.hasNoWork() && !h.hasImports() && x.nap.shift.letGo(x.nap) { // that has settled it
 		return
 	}
 	defer a.announce(h.account)
@@ -47,7 +47,7 @@ func (a *Allocator) settle(b *block) {
 	ownerOf(b).serial = 0
 	sole, _ := x.work.Sole()
 	switch q := queueOf(sole); {
-	case x.nap != nil && (x.work.Empty() || !h.hasImports()): // no pin has waited for an import's work
+	case x.nap != nil && x.work.Empty():
 		a.putAsleep(b)
 	case x.inspect.size != 0:
 		a.debug.receive(x)

@@ -36,19 +36,13 @@ func (p *Pool) Wake(ctx context.Context) error {
 	return p.a.wake(ctx, p)
 }
 
-// errUnwanted ends the request for a block that has been freed while it was waking.
-var errUnwanted = errors.New("the block is no longer wanted")
-
-// wanted reports whether n is worth new pages. A freed block is only if a graph can touch it again.
-func (a *Allocator) wanted(n *nap) bool { return isLive(n.block) || a.retained(n.block) }
-
 func (a *Allocator) wake(ctx context.Context, p *Pool) error {
 	s, err := a.beginShift(ctx, p, true)
 	if err != nil {
 		return err
 	}
 	for n := range a.sleep.naps {
-		if s.covers(n.block) && a.wanted(n) {
+		if s.covers(n.block) && n.wanted() {
 			s.add(n)
 		}
 	}
@@ -145,28 +139,6 @@ func (s *shift) undo(n *nap) {
 	}
 }
 
-// letGo has a wake give up the block of n if that is no longer wanted, so that it can make room
-// for the others. It reports whether it has. s may be nil, or a sleep.
-func (s *shift) letGo(n *nap) bool {
-	if s == nil || !s.waking || n == s.current || s.a.wanted(n) {
-		return false
-	}
-	// Its sleep has waited for all work on it, whatever tickets the graphs that kept it have left.
-	work := &ownerOf(n.block).extra.work
-	work.Clear()
-	work.Add(n.pin.Deferred())
-	s.cover.drop(n)
-	var copies ticket
-	if _, resumed := s.resumed[n]; resumed { // it is now freed like any buffer
-		delete(s.resumed, n)
-		s.a.endNap(n)
-		s.a.dropSaved(n, s.queued)
-		copies = s.queued
-	}
-	n.unpin(copies)
-	return true
-}
-
 func (s *shift) renewGuard(n *nap) error {
 	x := ownerOf(n.block).extra
 	if !n.losesGuard || x.inspect.guarded {
@@ -187,7 +159,7 @@ type wakeGoal struct{ nap *nap }
 
 func (g wakeGoal) refresh(t *attempt) error {
 	b := g.nap.block
-	if !t.a.wanted(g.nap) {
+	if !g.nap.wanted() {
 		return errUnwanted
 	}
 	// A freed block counts against no budget, only against a guarantee. Nor does one

@@ -137,6 +137,17 @@ func TestAnAdvanceTellsOnlyTheWatchesThatItAffects(t *testing.T) {
 	assert.Equal(t, []int{0, 1}, told)
 }
 
+func TestAWatchKeepsOnlyTheChosenTickets(t *testing.T) {
+	w := Watch{Listener: listenerFunc(func() { t.Error("the listener was called") })}
+	tickets := []Ticket{next(open(new(Book))), next(open(new(Book))), next(open(new(Book)))}
+	for _, ticket := range tickets {
+		w.Add(ticket)
+	}
+	w.Keep(func(ticket Ticket) bool { return ticket == tickets[1] })
+	assert.Equal(t, Tickets{tickets[1]}, w.Append(nil))
+	tickets[0].Track.Advance(tickets[0].Number)
+}
+
 func TestAListenerMayChangeOtherWatches(t *testing.T) {
 	track := open(new(Book))
 	now, later := next(track), next(track)

@@ -100,13 +100,14 @@ func (w *Watch) Clear() {
 	}
 }
 
-// Forget drops the ticket on t, if there is one, without calling the listener.
-func (w *Watch) Forget(t *Track) {
-	for e := w.first; e != nil; e = e.sibling {
-		if e.Track == t {
+// Keep forgets the tickets for which ok does not hold, without calling the listener.
+func (w *Watch) Keep(ok func(Ticket) bool) {
+	for e := w.first; e != nil; {
+		next := e.sibling
+		if !ok(e.Ticket) {
 			w.remove(e)
-			return
 		}
+		e = next
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -268,6 +269,31 @@ func BenchmarkIdleWholeBuffers(b *testing.B) {
 				live = live[:0]
 			}
 		}
+	})
+}
+
+// BenchmarkSleepingGraphs times the Close of one of many graphs that each retain a sleeping buffer.
+func BenchmarkSleepingGraphs(b *testing.B) {
+	amongMany(b, "graphs", func(b *testing.B, n int) {
+		var closing time.Duration
+		for b.Loop() {
+			a, graphs := newAllocator(b, alloc.Options{}), make([]*alloc.Graph, n)
+			q, err := a.NewQueue()
+			check(b, err)
+			for i := range graphs {
+				buf, err := a.Alloc(q, kib)
+				check(b, err)
+				graphs[i], err = q.DeclareCapture()
+				check(b, errors.Join(err, a.Free(buf), graphs[i].End()))
+			}
+			check(b, a.Sleep(b.Context(), alloc.DropContents))
+			start := time.Now()
+			for _, g := range graphs {
+				check(b, g.Close())
+			}
+			closing += time.Since(start)
+		}
+		b.ReportMetric(float64(closing.Nanoseconds())/float64(b.N*n), "ns/close")
 	})
 }
 

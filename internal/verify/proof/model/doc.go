@@ -30,6 +30,7 @@
 //   - a transfer is refused the little staging memory that it needs;
 //   - a wake takes memory although all that slept has been freed or closed;
 //   - a wake is refused the room that its sleep has left;
+//   - a sleep or a wake has more of its own buffers evicted than it lacks room for;
 //   - the Close of a queue drops an ordered allocation that has room;
 //   - a signal comes later than a Synchronize of its queue;
 //   - a waiter is overtaken, misses room, or outlives its context, pool or queue;

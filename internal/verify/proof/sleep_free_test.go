@@ -1,6 +1,6 @@
 package proof
 
-// Buffers are freed while a Wake is at work on them.
+// Buffers are freed while a Sleep or a Wake is at work on them.
 
 import (
 	"context"
@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/alloc/alloctest"
 	"github.com/gpumem/gpumem/internal/verify/rig"
 )
 
@@ -40,6 +41,59 @@ func TestCallbackEvictsOnlyAsManyWakingBuffersAsTheWakeLacks(t *testing.T) {
 			})
 		}
 	}
+}
+
+func TestCallbackEvictsOnlyAsManyBuffersAsTheSleepLacksHostMemoryFor(t *testing.T) {
+	for name, victim := range map[string]func(n int) int{"oldest": func(int) int { return 0 }, "newest": func(n int) int { return n - 1 }} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Setup{Options: alloc.Options{Limit: 64 * mib, HostLimit: 32 * mib}}, func(t *testing.T, r *rig.Rig) {
+				cache := r.TakeAll(r.Q1, 4*mib)
+				for _, buf := range cache {
+					r.OK(r.Q1.Fill(buf, 7))
+				}
+				r.OnPressure(func(context.Context, *alloc.OutOfMemoryError) bool {
+					r.Stall(r.Q1) // its later work cannot touch what sleeps
+					i := victim(len(cache))
+					r.Drop(cache[i])
+					cache = slices.Delete(cache, i, i+1)
+					return true
+				})
+				r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+				assert.Len(t, cache, 8)
+				assert.Zero(t, r.Held())
+				r.OK(r.Wake(r.Patient()))
+				for _, buf := range cache {
+					r.Kernel(r.Q2, buf, alloctest.Expect, 7)
+				}
+			})
+		})
+	}
+}
+
+func TestOrderBufferThatIsFreedDuringASleepIsNotReusedUnderItsCopy(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(t *testing.T, r *rig.Rig) {
+		buf := r.Take(r.Q1, 64*mib)
+		proceed := r.BlockNext("Stream.Copy")
+		sleep := rig.Start(func() error { return r.Sleep(r.Patient(), alloc.KeepContents) })
+		r.Drop(buf)
+		require.ErrorIs(t, rig.ErrOf(r.Try(r.Q2, 64*mib)), alloc.ErrOutOfMemory)
+		proceed()
+		r.OK(sleep.Err())
+	})
+}
+
+func TestSleepLeavesAnotherPoolResidentUntilItsWorkHasFinished(t *testing.T) {
+	rig.InBubble(t, rig.Setup{Sim: alloctest.SimOptions{Residency: true}}, func(t *testing.T, r *rig.Rig) {
+		busy, idle := r.Pool(alloc.PoolOptions{}), r.Pool(alloc.PoolOptions{})
+		release := r.Stall(r.Q1)
+		r.Kernel(r.Q1, r.Request(alloc.Request{Queue: r.Q1, Size: 32 * mib, Pool: busy}), alloctest.Write, 1)
+		sleep := rig.Start(func() error { return busy.Sleep(r.Patient(), alloc.KeepContents) })
+		r.OK(idle.Sleep(r.Patient(), alloc.KeepContents))
+		assert.Equal(t, r.Held(), r.Sim.Stats().Resident)
+		release()
+		r.OK(sleep.Err())
+		assert.Zero(t, r.Sim.Stats().Resident)
+	})
 }
 
 func TestGuaranteeKeepsTheRoomOfABufferThatIsFreedWhileItWakes(t *testing.T) {
