@@ -143,7 +143,7 @@ func (m *machine) sleepOf(p *pool) bool {
 	} else if contested && needed && len(m.held) == 0 {
 		m.refused(m.contestShift(subject.Wake))
 	}
-	m.wake(subject, needed || err != nil, max(guaranteed, m.guaranteed()) <= left && (steps == 0 || err != nil))
+	m.wake(subject, needed || err != nil, func() bool { return max(guaranteed, m.guaranteed()) <= left && (steps == 0 || err != nil) })
 	m.kept.unknown = true // it is on other pages now
 	m.settle()            // work that was held back may have run meanwhile
 	m.checkAwake()
@@ -344,8 +344,9 @@ func (m *machine) recountSleepers(stats alloc.Stats) {
 }
 
 // wake frees whatever it takes for the wake to succeed. Only a buffer or a graph needs memory,
-// and all of them fit if they did before and nothing has taken their room.
-func (m *machine) wake(subject sleeper, needsMemory, fits bool) {
+// and all of them fit if they did before and nothing has taken their room. A free in a guaranteed pool
+// can, even during the wake, as it sets more aside.
+func (m *machine) wake(subject sleeper, needsMemory bool, fits func() bool) {
 	for starved := m.Faults && len(m.held) == 0 && m.oneIn(2); ; starved = false {
 		if starved { // more often than the allocator tries again
 			m.faults.arm([]string{"Stream.NewMark"}, 0, math.MaxInt, errNoRoom)
@@ -366,7 +367,7 @@ func (m *machine) wake(subject sleeper, needsMemory, fits bool) {
 				m.failf("a wake has asked for memory that nothing needs, with error %v", err)
 			}
 		}
-		if fits && !m.noteFaults() {
+		if fits() && !m.noteFaults() {
 			if m.seen[owedWakes]++; err != nil {
 				m.failf("a wake has all the room that it left, and got %w", err)
 			}
