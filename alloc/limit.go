@@ -70,7 +70,7 @@ func (a *Allocator) moveLimit(ctx context.Context, c *account, limit int64, acti
 	for try := 0; try < maxTries && shortfall() > 0; try++ {
 		err := cmp.Or(a.pollPending(), a.finishReleases(ctx, c))
 		if c.Shortfall(limit, a.releasableBytes(c), c.parkedForNow()) <= 0 {
-			err = cmp.Or(err, a.trimBy(ctx, c, shortfall, false))
+			err = cmp.Or(err, a.trimBy(ctx, c, shortfall, forGuarantee))
 		}
 		if err != nil && shortfall() > 0 {
 			return err
@@ -108,7 +108,7 @@ func (a *Allocator) moveLimit(ctx context.Context, c *account, limit int64, acti
 	}
 	a.announceAll()
 	defer a.shed()
-	return cmp.Or(late, a.trimBy(ctx, c, excess, false))
+	return cmp.Or(late, a.trimBy(ctx, c, excess, forLimit))
 }
 
 // finishReleases sees to the memory that is on its way back to the driver, and so on no idle list.

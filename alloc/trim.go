@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/gpumem/gpumem/internal/core/progress"
+	"github.com/gpumem/gpumem/internal/core/space"
 )
 
 // Trim gives all idle memory, down to [Options.Reserve], back to the driver.
@@ -34,7 +35,7 @@ func (a *Allocator) Trim(ctx context.Context) error {
 // TrimTo gives idle device-local memory back to the driver, the longest idle first,
 // until at most bytes are reserved or none is idle. Otherwise it is like
 // [Allocator.Trim], except that it waits for the work on freed memory only for as
-// long as what is idle is not enough.
+// long as what is idle is not enough, and only if more can then be given back.
 func (a *Allocator) TrimTo(ctx context.Context, bytes int64) error {
 	if err := a.enter(); err != nil {
 		return err
@@ -45,11 +46,20 @@ func (a *Allocator) TrimTo(ctx context.Context, bytes int64) error {
 	}
 	a.recordTrim(bytes)
 	c := &a.accounts[deviceAccount]
-	return a.trimBy(ctx, c, func() int64 { return c.Reserved - bytes }, true)
+	return a.trimBy(ctx, c, func() int64 { return c.Reserved - bytes }, onRequest)
 }
 
+// A trimReason says what a trim may release, and which work is worth its wait.
+type trimReason uint8
+
+const (
+	onRequest    trimReason = iota // it leaves Options.Reserve
+	forLimit                       // it takes from the reserve if it must
+	forGuarantee                   // it also gains from a free that releases nothing, as that may be parked
+)
+
 // trimBy gives back idle memory of c for as long as excess is positive.
-func (a *Allocator) trimBy(ctx context.Context, c *account, excess func() int64, aboveFloor bool) error {
+func (a *Allocator) trimBy(ctx context.Context, c *account, excess func() int64, why trimReason) error {
 	if excess() <= 0 {
 		return nil
 	}
@@ -64,14 +74,29 @@ func (a *Allocator) trimBy(ctx context.Context, c *account, excess func() int64,
 		if first { // later frees may end the wait, but do not prolong it
 			t.horizon = work
 		}
+		if why != forGuarantee {
+			work = a.workOnReleasable(c, t.canAwait, why == onRequest)
+		}
 		next := nextSteps(work)
-		if t.note(a.releaseExcess(ctx, c, excess, aboveFloor)); excess() <= 0 || !slices.ContainsFunc(next, t.horizon.Cover) {
+		if t.note(a.releaseExcess(ctx, c, excess, why == onRequest)); excess() <= 0 || !slices.ContainsFunc(next, t.horizon.Cover) {
 			return t.fault
 		}
 		if err := t.awaitWorkOrRoom(next); err != nil {
 			return err
 		}
 	}
+}
+
+// workOnReleasable returns the usable work whose end lets a backing of c go back to the driver.
+func (a *Allocator) workOnReleasable(c *account, usable func(ticket) bool, aboveFloor bool) (work progress.Tickets) {
+	o, spare := c.outlook(new(space.Need[owner]), usable, anyWaiting), c.aboveFloor()
+	o.Obstacle = work.Add
+	o.Stays = func(m *backing) bool {
+		h := &a.heaps[m.Heap.ID]
+		return h.account.Frozen() || aboveFloor && h.floored() && neededForFloor(m, spare)
+	}
+	c.idleSoon(o)
+	return work
 }
 
 // nextSteps returns the earliest unfinished ticket on each track of work.

@@ -144,3 +144,24 @@ func TestLivenessCallBehindABlockedDriverEndsWithItsContext(t *testing.T) {
 		r.OK(fill.Err())
 	})
 }
+
+func TestLivenessTrimWaitsForNoWorkThatReleasesNothing(t *testing.T) {
+	for name, options := range map[string]alloc.Options{
+		"beside a live buffer": {}, "in the reserve": {Reserve: 64 * mib}, "in a fixed reserve": {Reserve: 64 * mib, NoGrow: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.EachSim(t, rig.Setup{Options: options}, func(_ *testing.T, r *rig.Rig) {
+				r.Request(alloc.Request{Queue: r.Q1, Size: 32 * mib, Kind: alloc.HostVisible})
+				r.Stall(r.Q2)
+				if options.Reserve == 0 {
+					r.Take(r.Q2, kib)
+				}
+				r.Drop(r.Take(r.Q2, max(kib, options.Reserve/4)))
+				r.OK(r.TrimTo(r.Patient(), 0))
+				if options.Reserve == 0 || options.NoGrow { // a limit may take from any other reserve
+					r.OK(r.SetTotalLimit(r.Patient(), options.Reserve+16*mib))
+				}
+			})
+		})
+	}
+}

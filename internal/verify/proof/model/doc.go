@@ -20,6 +20,7 @@
 //   - a request with room is refused, or waits for another queue;
 //   - a request is refused room that a worker or the pressure callback is about to make;
 //   - a limit is refused, but set once all work has finished and after a Trim;
+//   - TrimTo waits for a stalled queue, and gives nothing back;
 //   - a call waits for a peer that was synchronized after the frees;
 //   - a request for more than the limits leave waits for a stalled queue;
 //   - a request that can never fit, or a Grow that has room, calls the pressure callback;

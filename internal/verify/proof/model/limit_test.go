@@ -213,12 +213,24 @@ func (m *machine) checkOverdraft() {
 	}
 }
 
+func (m *machine) trimBesideStall() bool {
+	if q := m.ownQueue(); q != nil && q.running() {
+		m.stallQueue(q)
+		defer m.unstall()
+	}
+	return m.trimTo()
+}
+
 func (m *machine) trimTo() bool {
 	most := m.between(0, m.Capacity)
 	m.logf("trim to %d", most)
 	before, overdrawn := m.dev.Stats().Held, m.limited().Reserved > m.Capacity
+	start, alone := time.Now(), m.alone() && !m.Faults && !m.inspects() && !m.parks() && len(m.graphs) == 0
 	m.tolerate(m.a.TrimTo(m.ctx, most))
-	if alone := len(m.held)+len(m.waiters) == 0 && !overdrawn && !m.Faults && !m.shares; alone && before <= most && m.dev.Stats().Held != before && m.Options.IdleTimeout == 0 {
+	if alone && time.Since(start) > 0 && m.dev.Stats().Held == before {
+		m.failf("a trim to %d has waited for a stalled queue, and given nothing back", most)
+	}
+	if quiet := len(m.held)+len(m.waiters) == 0 && !overdrawn && !m.Faults && !m.shares; quiet && before <= most && m.dev.Stats().Held != before && m.Options.IdleTimeout == 0 {
 		m.failf("a trim to %d gave back some of %d", most, before)
 	}
 	return true

@@ -76,6 +76,7 @@ var everything = weighted(eachExpected([]operation{
 	{"misuse", 16, (*machine).misuse, prompt},
 	{"trim", 3, (*machine).trim, mayWait},
 	{"trim to", 3, (*machine).trimTo, mayWait},
+	{"trim beside stall", 3, (*machine).trimBesideStall, mayWait},
 	{"move limit", 4, (*machine).moveLimit, mayWait},
 	{"move neighbour", 8, (*machine).moveNeighbour, prompt},
 	{"squeeze", 16, (*machine).squeeze, mayWait},
