@@ -198,7 +198,9 @@ func (a *Allocator) admit(b *block, d *demand) Buffer {
 	if d.pool != nil {
 		d.pool.add(b, d.requested, d.wholePages())
 	}
-	if g := d.queue.capture; g != nil && !d.staging {
+	if d.staging {
+		a.extraOf(b).staged = true
+	} else if g := d.queue.capture; g != nil {
 		g.admit(b, d)
 	} else if d.inspect {
 		a.extraOf(b).inspect = inspection{size: d.requested}

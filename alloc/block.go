@@ -48,7 +48,7 @@ type extraState struct {
 	busyPages int64 // what that pool counts of a growable buffer that is not parked
 	kept      bool  // a Grow is about to take it back
 	unsettled bool  // a ticket has ended meanwhile
-	staged    bool  // it was a piece of an upload
+	staged    bool  // it is or was a piece of a transfer
 
 	loan             // zero unless a capture allocated it from its scratch
 	promise *promise // of the stand-in for a buffer that has no storage yet

@@ -12,7 +12,7 @@ import (
 //
 // Every method must work from any goroutine, concurrently, and leave the calling
 // thread as it found it. Errors wrap [ErrOutOfMemory] when the driver has no room,
-// [ErrDeviceLost] when the progress of queued work can no longer be known, and
+// [ErrDeviceLost] only when the device will do no more of the queued work, and
 // [errors.ErrUnsupported] for what the device cannot do.
 //
 // A Device may also implement [Mapper], [Importer], [Resident], [Meter] and

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/core/progress"
+	"github.com/gpumem/gpumem/internal/core/space"
 )
 
 // partSize is the step in which a block sleeps and wakes. The driver releases or
@@ -212,7 +213,7 @@ func (a *Allocator) renewResidency(ctx context.Context) error {
 		is[n.block.Data.Segment] = struct{}{}
 	}
 	for s := range is {
-		if hasBufferAwake(s) {
+		if isAwake(s) {
 			delete(is, s)
 		} else {
 			leaving = append(leaving, s.Pages()[0].Backing())
@@ -230,9 +231,13 @@ func (a *Allocator) renewResidency(ctx context.Context) error {
 	return a.endResidency(leaving)
 }
 
-func hasBufferAwake(s *segment) bool {
+// isAwake reports whether the chunk s has a buffer that is awake, or a freed one whose work may be running.
+func isAwake(s *segment) bool {
+	atRest := func(work ticket) bool { return work.Done() || !work.Awaitable() }
 	for b := range s.Blocks() {
-		if isLive(b) && !napOf(b).hasNoWork() {
+		switch x := ownerOf(b).extra; {
+		case napOf(b).hasNoWork():
+		case isLive(b) || napOf(b) != nil || !atRest(space.PriorWork(b)) || x != nil && !x.work.Every(atRest):
 			return true
 		}
 	}

@@ -206,7 +206,7 @@ func (a *Allocator) awaitSubmitted(ctx context.Context, work progress.Tickets) e
 func (s *shift) candidates() (blocks []*block) {
 	a := s.a
 	for b := range a.blocks() {
-		if (isLive(b) || ownerOf(b).extra != nil) && napOf(b) == nil && !isDoomed(b) && !a.isShared(b) &&
+		if (isLive(b) || ownerOf(b).extra != nil) && napOf(b) == nil && !isDoomed(b) && !isStaging(b) && !a.isShared(b) &&
 			(a.heapOf(b).kind == DeviceLocal || a.resident != nil) && s.covers(b) {
 			blocks = append(blocks, b)
 		}

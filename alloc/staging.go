@@ -130,7 +130,6 @@ func (q *Queue) send(ctx context.Context, s *staging, dst Buffer, src []byte) er
 	}
 	q.a.copyOnHost(staged.hostBytes(), src[:staged.size], s.helpers, uncached.Copy)
 	err = q.transfer(transfer{dst: dst.view(0, staged.size), src: staged}, nil)
-	q.a.extraOf(staged.block).staged = true
 	q.freePiece(staged)
 	return err
 }
@@ -232,6 +231,8 @@ func (q *Queue) stage(ctx context.Context, s *staging, left int64, optional bool
 	}
 	return staged, err
 }
+
+func isStaging(b *block) bool { return ownerOf(b).extra != nil && ownerOf(b).extra.staged }
 
 func (d *demand) aimPiece(size int64) {
 	d.requested = size

@@ -96,6 +96,30 @@ func TestSleepLeavesAnotherPoolResidentUntilItsWorkHasFinished(t *testing.T) {
 	})
 }
 
+func TestSleepOfAPoolLeavesAChunkResidentUnderTheWorkOfAFreedBuffer(t *testing.T) {
+	rig.InBubble(t, rig.Setup{Sim: alloctest.SimOptions{Residency: true}}, func(t *testing.T, r *rig.Rig) {
+		p := r.Pool(alloc.PoolOptions{})
+		r.Request(alloc.Request{Queue: r.Q1, Size: 8 * mib, Pool: p})
+		r.Stall(r.Q2)
+		r.Drop(r.Take(r.Q2, 8*mib))
+		r.OK(p.Sleep(r.Patient(), alloc.KeepContents))
+		assert.Equal(t, r.Held(), r.Sim.Stats().Resident)
+	})
+}
+
+func TestSleepLeavesTheStagingOfAnUploadToAPeerAwake(t *testing.T) {
+	rig.InBubble(t, rig.Setup{Sim: alloctest.SimOptions{Residency: true}}, func(t *testing.T, r *rig.Rig) {
+		peer := r.Peer()
+		peer.Drop(peer.Take(peer.Q1, kib))
+		buf := peer.Buffer(peer.Q1, kib)
+		proceed := r.BlockNext("Stream.Wait") // for the earlier owner, with the piece staged
+		upload := rig.Start(func() error { return r.Q1.Upload(r.Patient(), buf, make([]byte, kib)) })
+		sleep := rig.Start(func() error { return r.Sleep(r.Patient(), alloc.KeepContents) })
+		proceed()
+		assert.NoError(t, errors.Join(upload.Err(), sleep.Err()))
+	})
+}
+
 func TestGuaranteeKeepsTheRoomOfABufferThatIsFreedWhileItWakes(t *testing.T) {
 	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
 		req, fragmented := alloc.Request{Queue: r.Q1, Size: 32 * mib, Pool: r.Guarantee(32 * mib)}, r.Guarantee(16*mib)
