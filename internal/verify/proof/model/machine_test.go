@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"math/rand/v2"
 	"runtime/debug"
 	"slices"
@@ -154,6 +155,9 @@ func (p program) run(t *testing.T, seen coverage, trace func(string, ...any)) (e
 func (m *machine) start() {
 	m.dev = newDevice(m.Sim, &m.faults)
 	m.probe = m.dev.NewQueue()
+	if m.Logs {
+		m.Options.Logger = slog.New(meddler{slog.DiscardHandler, m})
+	}
 	var err error
 	m.a, err = alloc.New(m.dev, m.Options)
 	m.must(err)

@@ -51,6 +51,7 @@ type setup struct {
 	Churn     bool // it does nothing but keep pages moving under a GPU that is far behind
 	Yields    bool // the allocator's goroutines take turns at each driver call
 	Faults    bool // driver calls fail now and then
+	Logs      bool // a logger calls the allocator
 }
 
 func newSetup(d dice) setup {
@@ -64,6 +65,7 @@ func newSetup(d dice) setup {
 		ByAddress: d.oneIn(8),
 		Faults:    d.oneIn(2),
 		Yields:    d.oneIn(4),
+		Logs:      d.oneIn(4),
 	}
 	s.Largest = s.Capacity / d.between(3, 12)
 	if d.oneIn(24) { // the allocator's pages are then larger than the device's
