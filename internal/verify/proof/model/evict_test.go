@@ -18,7 +18,7 @@ func (m *machine) endWithEvictingShift() bool {
 	if !m.paged() || m.Options.Limit != m.Capacity || m.Capacity > smallDevice || m.twoBounds() || m.Options.Reserve != 0 || m.Sim.MaxAddresses != 0 {
 		return false
 	}
-	if m.Options.HostLimit <= m.Capacity/8 && !m.inspects() && m.oneIn(2) {
+	if m.Options.HostLimit <= m.Capacity/8 && m.Options.Debug == 0 && m.oneIn(2) {
 		m.evictForSleep()
 	} else {
 		m.evictForWake()
