@@ -81,16 +81,20 @@ func (a *Allocator) spawn(f func()) {
 
 // call makes a driver call. It names the operation in an error, and notes a lost device.
 func (a *Allocator) call(doing string, f func() error) error {
-	err := a.unlocked(f)
-	if err == nil {
-		return nil
-	}
-	err = fmt.Errorf("%s: %w", doing, err)
+	err := a.callNamed(doing, f)
 	if errors.Is(err, ErrDeviceLost) {
 		a.stop(err)
 		a.ending.endWork(err)
 	}
 	return err
+}
+
+// callNamed is call without the note.
+func (a *Allocator) callNamed(doing string, f func() error) error {
+	if err := a.unlocked(f); err != nil {
+		return fmt.Errorf("%s: %w", doing, err)
+	}
+	return nil
 }
 
 // memoryCall is call for one that takes, maps or releases memory.

@@ -3,7 +3,6 @@ package alloc
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 	"sort"
 
@@ -249,15 +248,13 @@ func (q *Queue) callAcross(namesPeer bool, doing string, f func() error) error {
 	if !namesPeer {
 		return q.a.call(doing, f)
 	}
-	err := q.a.unlocked(f)
-	if err == nil {
-		return nil
-	} else if errors.Is(err, ErrDeviceLost) {
+	err := q.a.callNamed(doing, f)
+	if errors.Is(err, ErrDeviceLost) {
 		q.committed() // so that there is a number to mark, even during a batch
 		// Either stops the allocator if the loss is its own.
 		_, _ = q.poll(), q.record(false)
 	}
-	return fmt.Errorf("%s: %w", doing, err)
+	return err
 }
 
 // serveGuest runs f, which may make driver calls on a's queues, for a peer. A
