@@ -47,9 +47,7 @@ type backlog struct {
 	// failure makes the worker skip tasks, until Synchronize reports it.
 	failure error
 	owed    []ticket // the prior work of those tasks
-	// unawaited has the highest point of each timeline that they were to wait for.
-	unawaited []Point
-	resumed   uint64 // counts the failures that have ended
+	resumed uint64   // counts the failures that have ended
 
 	request *attempt // the worker's own, while that sleeps
 	worker  string   // its goroutine, once it has run a function of the program's
@@ -76,7 +74,7 @@ func (q *Queue) resume(ctx context.Context, e *Event) error {
 		if q.closed { // Close has to report it too
 			break
 		} else if len(l.owed) == 0 {
-			l.failure, l.unawaited, l.resumed = nil, nil, l.resumed+1
+			l.failure, l.resumed = nil, l.resumed+1
 			break
 		}
 		work := l.owed[0]
@@ -203,7 +201,6 @@ func (q *Queue) work(ctx context.Context) {
 			l.failure = err
 		}
 		if err != nil {
-			l.unawaited = withHighest(l.unawaited, t.points...)
 			if l.owed = withLatest(l.owed, t.prior...); t.skip != nil {
 				t.skip(err)
 			}

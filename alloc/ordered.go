@@ -111,7 +111,8 @@ func (p *promise) keep(b *block) {
 //
 // If a wait or q fails, buf is still freed, once each point of o.Wait is reached or
 // has failed. Its memory is then protected as after [Allocator.Use] on q, and on each
-// queue that has yet to signal a timeline for which q has skipped a wait, and [Allocator.Free].
+// queue that has yet to signal a failed timeline, and [Allocator.Free]. A [Queue.WaitFor] that
+// q has skipped protects nothing, so a point that stands for work on buf belongs in o.Wait.
 func (a *Allocator) FreeOrdered(q *Queue, buf Buffer, o Order) error {
 	q, err := a.ownQueue(q)
 	if err == nil && buf.block != nil {
@@ -141,13 +142,12 @@ func (a *Allocator) FreeOrdered(q *Queue, buf Buffer, o Order) error {
 // freeOutOfTurn carries out an ordered free that q has skipped. The points that
 // have not failed may still stand for work on buf, but must not hold q up.
 func (q *Queue) freeOutOfTurn(buf Buffer, wait []Point) {
-	// These are the waits of q that would have come first, and those of wait.
-	a, skipped, unawaited := q.a, slices.Clone(q.backlog.owed), slices.Clone(q.backlog.unawaited)
+	a, skipped := q.a, slices.Clone(q.backlog.owed) // the waits of q that would have come first
 	free := func() {
 		defer q.unref()
 		// A point that has failed does not mean that the work before its signal has finished.
 		var signallers []*Queue
-		for _, p := range unawaited {
+		for _, p := range wait {
 			signallers = append(signallers, p.unfinishedSignallers()...)
 		}
 		b, p := buf.doomedPart()

@@ -183,18 +183,6 @@ func (p Point) failed() bool {
 
 func anyAwaited(points []Point) bool { return slices.ContainsFunc(points, Point.awaited) }
 
-// withHighest keeps one point for each timeline, and none that is reached.
-func withHighest(kept []Point, more ...Point) []Point {
-	for _, p := range more {
-		if i := slices.IndexFunc(kept, func(have Point) bool { return have.Timeline == p.Timeline }); i < 0 {
-			kept = append(kept, p)
-		} else {
-			kept[i].Value = max(kept[i].Value, p.Value)
-		}
-	}
-	return slices.DeleteFunc(kept, func(p Point) bool { return !p.unreached() })
-}
-
 func checkPoints(points []Point) error {
 	if slices.ContainsFunc(points, func(p Point) bool { return !p.Timeline.valid() }) {
 		return errNoTimeline

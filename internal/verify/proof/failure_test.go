@@ -379,23 +379,6 @@ func TestFailureOfAQueueLosesNoWaitThatAnOrderedFreeCountsOn(t *testing.T) {
 	})
 }
 
-func TestFailureOfAWaitForKeepsAnOrderedFreeBehindTheSignallingQueue(t *testing.T) {
-	each(t, rig.Limited(64*mib), map[string]bool{"dropped by Close": true, "skipped": false}, func(_ *testing.T, r *rig.Rig, closes bool) {
-		buf, gate, written := r.Buffer(r.Q1, 64*mib), r.NewTimeline(), r.NewTimeline()
-		release := r.Stall(r.Q2)
-		r.Kernel(r.Q2, buf, alloctest.Write, 1)
-		r.OK(errors.Join(r.Q2.Signal(written.At(1)), r.Q1.WaitFor(gate.At(1)), r.Q1.WaitFor(written.At(1)), r.FreeOrdered(r.Q1, buf, alloc.Order{})))
-		if closes {
-			require.ErrorIs(r.T, r.Q1.Close(), alloc.ErrClosed)
-		} else {
-			gate.Fail(rig.ErrInjected)
-		}
-		synctest.Wait()
-		r.Take(r.Queue(), 64*mib)
-		release()
-	})
-}
-
 func TestFailureOfAQueueTiesAnOrderedFreeToNothingButTheSkippedEvent(t *testing.T) {
 	each(t, rig.Limited(128*mib), map[string]bool{"own queue": false, "peer": true}, func(t *testing.T, r *rig.Rig, byPeer bool) {
 		buf, gate, user := r.Buffer(r.Q1, 64*mib), r.NewTimeline(), r

@@ -215,11 +215,7 @@ func (m *machine) freeInOrder(b *buffer, q *queue) {
 		}
 	}
 	o := m.someOrder(q)
-	if len(signals) > 0 && m.oneIn(3) {
-		m.insist(func() error { return q.WaitFor(signals...) })
-	} else {
-		o.Wait = append(o.Wait, signals...)
-	}
+	o.Wait = append(o.Wait, signals...)
 	m.logf("buffer %d is freed in the order of queue %d, after %d points", b.id, q.id, len(o.Wait))
 	m.giveUp(b)
 	m.insist(func() error { return m.a.FreeOrdered(q.Queue, b.Buffer, o) })

@@ -137,7 +137,6 @@ var mutations = []mutation{
 	{"a trim waits for another kind", model, "alloc/trim.go", "a.trimBy(ctx, c, func", "a.trimBy(ctx, &a.total, func"},
 	{"a trim waits for work that releases nothing", model, "alloc/trim.go", "if why != forGuarantee {", "if false {"},
 	{"a sleep takes up the staging of a transfer", named + "StagingOfAnUpload", "alloc/sleep.go", " && !isStaging(b)", ""},
-	{"a skipped free forgets a skipped WaitFor", model, "alloc/ordered.go", "slices.Clone(q.backlog.unawaited)", "wait"},
 	{"a pool's waiter misses a lower limit", model, "alloc/limit.go", "p.line.wakeAll()", "_ = p"},
 	{"a guarantee counts on idle memory", model, "alloc/limit.go", "return c.Shortfall(limit, 0, 0)", "return c.Shortfall(limit, c.idleBytes(), 0)"},
 	{"a limit does not wait for a peer", model, "alloc/limit.go", "a.releasableBytes(c), c.parkedForNow())", "a.releasableBytes(c), 0)"},
