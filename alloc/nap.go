@@ -233,7 +233,8 @@ func (a *Allocator) renewResidency(ctx context.Context) error {
 
 // isAwake reports whether the chunk s has a buffer that is awake, or a freed one whose work may be running.
 func isAwake(s *segment) bool {
-	atRest := func(work ticket) bool { return work.Done() || !work.Awaitable() }
+	// The scratch of an open graph never finishes.
+	atRest := func(work ticket) bool { return work.Done() || isScratchWork(work) && !work.Awaitable() }
 	for b := range s.Blocks() {
 		switch x := ownerOf(b).extra; {
 		case napOf(b).hasNoWork():

@@ -97,10 +97,15 @@ func TestSleepLeavesAnotherPoolResidentUntilItsWorkHasFinished(t *testing.T) {
 }
 
 func TestSleepOfAPoolLeavesAChunkResidentUnderTheWorkOfAFreedBuffer(t *testing.T) {
-	rig.InBubble(t, rig.Setup{Sim: alloctest.SimOptions{Residency: true}}, func(t *testing.T, r *rig.Rig) {
+	wired := rig.Setup{Sim: alloctest.SimOptions{Residency: true}}
+	each(t, wired, map[string]bool{"submitted": false, "behind a hold": true}, func(t *testing.T, r *rig.Rig, held bool) {
 		p := r.Pool(alloc.PoolOptions{})
 		r.Request(alloc.Request{Queue: r.Q1, Size: 8 * mib, Pool: p})
-		r.Stall(r.Q2)
+		if r.Stall(r.Q2); held {
+			release, err := r.Q2.Hold()
+			r.OK(err)
+			defer release()
+		}
 		r.Drop(r.Take(r.Q2, 8*mib))
 		r.OK(p.Sleep(r.Patient(), alloc.KeepContents))
 		assert.Equal(t, r.Held(), r.Sim.Stats().Resident)
