@@ -184,7 +184,7 @@ func (q *Queue) freeOutOfTurn(buf Buffer, wait []Point) {
 func (a *Allocator) awaitSkipped(b *block, skipped []ticket) {
 	for _, work := range skipped {
 		switch from, x := queueOf(work), a.extraOf(b); {
-		case from == nil:
+		case from == nil || x.nap.hasNoWork(): // as in awaitQueue
 		case from.a == a:
 			from.taker.Now() // so that it is polled
 			x.work.Add(work)

@@ -266,3 +266,15 @@ func TestOrderedFreeOfASleeperDropsItsContentsBehindNoHold(t *testing.T) {
 		assert.Zero(t, r.Stats().Host.Live)
 	})
 }
+
+func TestCloseWaitsForNoPeerBehindTheSkippedFreeOfASleeper(t *testing.T) {
+	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		peer, buf, gate := r.Peer(), r.Take(r.Q1, 8*mib), r.NewTimeline()
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		peer.Stall(peer.Q1)
+		r.OK(errors.Join(r.Q1.WaitFor(gate.At(1)), relay(peer.Q1, r.Q1), r.FreeOrdered(r.Q1, buf, alloc.Order{})))
+		gate.Fail(rig.ErrInjected)
+		synctest.Wait()
+		assert.NoError(t, r.Shutdown(r.Patient()))
+	})
+}

@@ -187,6 +187,7 @@ var mutations = []mutation{
 	{"a limit overlooks a release under way", named + "LimitFallDuringARelease", "alloc/limit.go", "a.pollPending(), a.finishReleases(ctx, c)", "a.pollPending()"},
 	{"Synchronize overtakes the release of an import", model, "alloc/release.go", "a.evicted = victims", ""},
 	{"a spent growable buffer keeps its addresses", model, "alloc/growable.go", "t.note(t.a.releaseSpent(t.heap.cannotMap))", ""},
+	{"a skipped free ties a sleeper to a peer", named + "SkippedFreeOfASleeper", "alloc/ordered.go", " || x.nap.hasNoWork()", ""},
 	{"the next waiter is not woken", model, "alloc/gate.go", "(*l)[0].wakeUp()", ""},
 	{"a free wakes nobody", named + "Waiting", "alloc/free.go", "a.announce(c)", ""},
 	{"a pool's free wakes nobody", model, "alloc/pool.go", "requested)\n\tp.advanceLine()", "requested)"},
