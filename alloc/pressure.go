@@ -102,7 +102,7 @@ const (
 	totalLive
 	totalClaimed
 	poolLive
-	sleepers   // fewer need less room to fall asleep or to wake
+	asleep     // a wake needs that room, and any other request may be a few evictions further on
 	openGraphs // one of a group, or one that sleeps, gives no bytes back yet
 	numMeasures
 )
@@ -113,9 +113,7 @@ func (t *attempt) holdings() holdings {
 	if t.budgeted() {
 		h[poolLive] = t.pool.counts.Live
 	}
-	if t.shift != nil {
-		h[sleepers] = int64(len(t.a.sleep.naps))
-	}
+	h[asleep] = t.a.sleep.bytes
 	for g := range t.a.graphs {
 		if !g.closed {
 			h[openGraphs]++

@@ -278,3 +278,12 @@ func TestCloseWaitsForNoPeerBehindTheSkippedFreeOfASleeper(t *testing.T) {
 		assert.NoError(t, r.Shutdown(r.Patient()))
 	})
 }
+
+func TestCallbackMayEvictSleepersBeforeTheBufferThatMakesRoom(t *testing.T) {
+	rig.InBubble(t, rig.Limited(64*mib), func(_ *testing.T, r *rig.Rig) {
+		cache := r.TakeAll(r.Q1, 8*mib)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		evictInTurn(r, append(cache, r.Take(r.Q1, 64*mib))...)
+		r.Take(r.Q1, 8*mib)
+	})
+}

@@ -176,7 +176,7 @@ var mutations = []mutation{
 	{"an evicted sleeper waits for its queue", model, "alloc/free.go", "x.forgetLaterWork()", ""},
 	{"holds merge across a mark that is being recorded", named + "DuringAPeersSynchronize", "alloc/hold.go", " && !q.marks.recording", ""},
 	{"a sleeper drops the work that is still running", model, "alloc/nap.go", "n != nil && n.drained", "n != nil"},
-	{"evicting a sleeper is no progress", model, "alloc/pressure.go", "h[sleepers] = int64(len(t.a.sleep.naps))", ""},
+	{"evicting a sleeper is no progress", model, "alloc/pressure.go", "h[asleep] = t.a.sleep.bytes", ""},
 	{"a wake counts on the pages of a freed guarantee", named + "FreedWhileItWakes", "alloc/shift.go", "s.cover.drop(n)", ""},
 	{"a sleep overtakes a failed check", named + "CheckThatHasFailed", "alloc/inspector.go", "\t\t\treturn in.skip(ctx)", "\t\t\treturn nil"},
 	{"a failed queue forgets a wait", named + "LosesNoWait", "alloc/event.go", "e.recorded() && e.err == nil {", "false {"},
