@@ -77,11 +77,13 @@ func (a *Allocator) trimBy(ctx context.Context, c *account, excess func() int64,
 		if why != forGuarantee {
 			work = a.workOnReleasable(c, t.canAwait, why == onRequest)
 		}
-		next := nextSteps(work)
+		next, reserved := nextSteps(work), c.Reserved
 		if t.note(a.releaseExcess(ctx, c, excess, why == onRequest)); excess() <= 0 || !slices.ContainsFunc(next, t.horizon.Cover) {
 			return t.fault
 		}
-		if err := t.awaitWorkOrRoom(next); err != nil {
+		if c.Reserved < reserved { // what is left may be needed for the reserve
+			t.restart()
+		} else if err := t.awaitWorkOrRoom(next); err != nil {
 			return err
 		}
 	}
