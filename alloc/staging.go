@@ -54,7 +54,7 @@ func (a *Allocator) planStaging(size int64) staging {
 
 // inPieces checks a transfer between buf and data, and has work carry it out. It
 // takes the lock.
-func (q *Queue) inPieces(buf Buffer, data []byte, work func(staging) error) error {
+func (q *Queue) inPieces(ctx context.Context, buf Buffer, data []byte, work func(staging) error) error {
 	size := int64(len(data))
 	if size > buf.size {
 		return fmt.Errorf("%w: %d bytes for a buffer of %d", ErrSize, size, buf.size)
@@ -66,9 +66,11 @@ func (q *Queue) inPieces(buf Buffer, data []byte, work func(staging) error) erro
 	if q.capture != nil {
 		return fmt.Errorf("%w: copy through a host-visible buffer instead", ErrCapturing)
 	}
-	if size == 0 {
-		return q.transfer(transfer{dst: buf.view(0, 0)}, nil)
-	} else if err := q.checkOperand(buf.view(0, 0)); err != nil {
+	err := q.checkOperand(buf.view(0, 0))
+	if err == nil && size == 0 { // it implies Use all the same
+		err = q.transfer(ctx, transfer{dst: buf.view(0, 0)}, nil)
+	}
+	if err != nil {
 		return err
 	}
 	return work(q.a.planStaging(size))
@@ -79,7 +81,7 @@ func (q *Queue) inPieces(buf Buffer, data []byte, work func(staging) error) erro
 // bytes of earlier uploads are still staged, it first waits for the GPU to copy
 // some, unless those uploads are held back.
 func (q *Queue) Upload(ctx context.Context, dst Buffer, src []byte) error {
-	return q.inPieces(dst, src, func(s staging) error {
+	return q.inPieces(ctx, dst, src, func(s staging) error {
 		if err := q.a.checkTransferAlign(dst.view(0, s.size)); err != nil {
 			return err
 		}
@@ -129,7 +131,7 @@ func (q *Queue) send(ctx context.Context, s *staging, dst Buffer, src []byte) er
 		return err
 	}
 	q.a.copyOnHost(staged.hostBytes(), src[:staged.size], s.helpers, uncached.Copy)
-	err = q.transfer(transfer{dst: dst.view(0, staged.size), src: staged}, nil)
+	err = q.transfer(ctx, transfer{dst: dst.view(0, staged.size), src: staged}, nil)
 	q.freePiece(staged)
 	return err
 }
@@ -163,7 +165,14 @@ type downloadPiece struct {
 // Download copies the start of src to dst, behind the work queued so far, and
 // waits for that. It never touches dst after it has returned.
 func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
-	return q.inPieces(src, dst, func(s staging) error {
+	return q.inPieces(ctx, src, dst, func(s staging) error {
+		if s.size == 0 {
+			e, err := q.recordEvent()
+			if err != nil {
+				return err
+			}
+			return e.wait(ctx)
+		}
 		var inFlight []*downloadPiece
 		defer func() {
 			for _, p := range inFlight {
@@ -180,7 +189,7 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 					s.window = 1
 					break
 				}
-				p, err := q.fetch(staged, src.view(from, staged.size))
+				p, err := q.fetch(ctx, staged, src.view(from, staged.size))
 				if err != nil {
 					return err
 				}
@@ -203,9 +212,9 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 	})
 }
 
-func (q *Queue) fetch(staged, src Buffer) (p *downloadPiece, err error) {
+func (q *Queue) fetch(ctx context.Context, staged, src Buffer) (p *downloadPiece, err error) {
 	p = &downloadPiece{staged: staged}
-	if err = q.transfer(transfer{dst: p.staged, src: src}, func(err error) { p.skipped = err }); err == nil {
+	if err = q.transfer(ctx, transfer{dst: p.staged, src: src}, func(err error) { p.skipped = err }); err == nil {
 		p.arrived, err = q.recordEvent()
 	}
 	if err != nil {

@@ -22,7 +22,7 @@ func (q *Queue) Fill(dst Buffer, value byte) error {
 		return err
 	}
 	defer q.leave()
-	return q.transfer(transfer{dst: dst, value: value, capture: q.settledCapture()}, nil)
+	return q.transfer(q.a.ctx, transfer{dst: dst, value: value, capture: q.settledCapture()}, nil)
 }
 
 // Copy queues a copy between buffers of equal size that do not overlap, of any
@@ -38,12 +38,12 @@ func (q *Queue) Copy(dst, src Buffer) error {
 		return err
 	}
 	defer q.leave()
-	return q.transfer(transfer{dst: dst, src: src, capture: q.settledCapture()}, nil)
+	return q.transfer(q.a.ctx, transfer{dst: dst, src: src, capture: q.settledCapture()}, nil)
 }
 
 // transfer queues t. If that is held back and then fails or is skipped, it tells
-// skipped, which may be nil.
-func (q *Queue) transfer(t transfer, skipped func(error)) error {
+// skipped, which may be nil. ctx ends a wait on the host for the memory's earlier owners.
+func (q *Queue) transfer(ctx context.Context, t transfer, skipped func(error)) error {
 	// Both first, so that a transfer which is refused declares no use.
 	if err := cmp.Or(q.checkOperand(t.dst), q.checkOperand(t.src)); err != nil {
 		return err
@@ -58,13 +58,13 @@ func (q *Queue) transfer(t transfer, skipped func(error)) error {
 	if err != nil {
 		return err
 	} else if t.dst.size == 0 { // it implies Use all the same
-		return cmp.Or(q.orderAfter(forever, dstPrior), q.orderAfter(forever, srcPrior))
+		return cmp.Or(q.orderAfter(ctx, dstPrior), q.orderAfter(ctx, srcPrior))
 	}
 	if err := q.usable(); err != nil {
 		return err
 	}
 	if q.a.KeepAlive(); !q.holdsBack() {
-		return q.submitTransfer(q.a.ctx, t)
+		return q.submitTransfer(ctx, t)
 	}
 	t.heldBack = true
 	var asleep error

@@ -178,3 +178,26 @@ func TestLivenessUploadWaitsForNoFreesButStaging(t *testing.T) {
 		})
 	}
 }
+
+func TestLivenessTransferEndsWithItsContextWhileTheHostWaitsForAPeer(t *testing.T) {
+	each(t, rig.Setup{}, map[string]int{"some bytes": 256, "none": 0}, func(t *testing.T, r *rig.Rig, size int) {
+		peer := r.Peer()
+		peer.Stall(peer.Q1)
+		peer.Drop(peer.Take(peer.Q1, mib))
+		buf := peer.Buffer(peer.Q1, mib)
+		r.Break(errors.ErrUnsupported, "Stream.Wait")
+		require.ErrorIs(t, r.Q1.Upload(r.Briefly(), buf, make([]byte, size)), context.DeadlineExceeded)
+		assert.ErrorIs(t, r.Q1.Download(r.Briefly(), make([]byte, size), buf), context.DeadlineExceeded)
+	})
+}
+
+func TestFailureOfAQueueReachesADownloadOfNoBytes(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		buf, gate := r.Take(r.Q1, mib), r.NewTimeline()
+		r.OK(r.Q1.Download(r.Patient(), nil, buf))
+		assert.Zero(t, r.Sim.Stats().Unfinished)
+		r.OK(r.Q1.WaitFor(gate.At(1)))
+		gate.Fail(rig.ErrInjected)
+		assert.ErrorIs(t, r.Q1.Download(r.Patient(), nil, buf), rig.ErrInjected)
+	})
+}

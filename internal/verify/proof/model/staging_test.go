@@ -37,11 +37,25 @@ func (m *machine) stage() bool {
 	} else {
 		m.acquire(b, q)
 	}
+	if download && m.oneIn(4) {
+		m.awaitByDownload(q, b)
+	}
 	owed := m.alone() && m.surelyFits(alloc.Request{Queue: q.Queue, Size: leastPiece, Kind: alloc.HostVisible})
 	if err := m.stageOn(q, b, min(b.Size(), most), download); m.refused(err) && owed && !m.noteFaults() {
 		m.failf("a transfer had room for a piece, and got %w", err)
 	}
 	return true
+}
+
+// awaitByDownload checks that a download of no bytes waits for its queue like any other.
+func (m *machine) awaitByDownload(q *queue, b *buffer) {
+	signalled := m.signal(q)
+	if m.refused(q.Download(m.ctx, nil, b.Buffer)) {
+		return
+	}
+	if value, failure := signalled.Timeline.Value(); value < signalled.Value && failure == nil {
+		m.failf("a download of no bytes has overtaken a signal of queue %d", q.id)
+	}
 }
 
 // stageOn is for a queue that is ordered after the work on b.

@@ -93,7 +93,7 @@ var mutations = []mutation{
 	{"a failed timeline passes for completion", model, "alloc/ordered.go", "a.awaitQueue(b, signaller)", "_ = signaller"},
 	{"an ordered free does not wait for its points", model, "alloc/ordered.go", "if err := a.awaitPoints(ctx, wait); err != nil {", "if err := a.awaitPoints(ctx, nil); err != nil {"},
 	{"an ordered free forgets earlier owners", model, "alloc/ordered.go", "a.freeBehind(b, space.PriorWork(b), ", "_ = space.PriorWork(b)\n\t\t\ta.freeBehind(b, "},
-	{"a fill of no bytes orders nothing", model, "alloc/transfer.go", "q.orderAfter(forever, dstPrior)", "nil"},
+	{"a fill of no bytes orders nothing", model, "alloc/transfer.go", "q.orderAfter(ctx, dstPrior)", "nil"},
 	{"a skipped task forgets the earlier owners", named + "Failure", "alloc/backlog.go", "withLatest(l.owed, t.prior...)", "withLatest(l.owed)"},
 	{"held work runs after a failure", model, "alloc/backlog.go", "err := cmp.Or(a.err, l.failure)", "err := cmp.Or(a.err)"},
 
@@ -188,6 +188,8 @@ var mutations = []mutation{
 	{"Synchronize overtakes the release of an import", model, "alloc/release.go", "a.evicted = victims", ""},
 	{"a spent growable buffer keeps its addresses", model, "alloc/growable.go", "t.note(t.a.releaseSpent(t.heap.cannotMap))", ""},
 	{"a skipped free ties a sleeper to a peer", named + "SkippedFreeOfASleeper", "alloc/ordered.go", " || x.nap.hasNoWork()", ""},
+	{"a transfer ignores its context", named + "HostWaitsForAPeer", "alloc/transfer.go", "q.submitTransfer(ctx, t)\n\t}\n\tt.heldBack", "q.submitTransfer(q.a.ctx, t)\n\t}\n\tt.heldBack"},
+	{"a download of no bytes does not wait", model, "alloc/staging.go", "if s.size == 0 {", "if false {"},
 	{"the next waiter is not woken", model, "alloc/gate.go", "(*l)[0].wakeUp()", ""},
 	{"a free wakes nobody", named + "Waiting", "alloc/free.go", "a.announce(c)", ""},
 	{"a pool's free wakes nobody", model, "alloc/pool.go", "requested)\n\tp.advanceLine()", "requested)"},
