@@ -45,10 +45,11 @@ type extraState struct {
 	parked    bool
 	freedSize int64
 	freedFrom *Pool
-	busyPages int64 // what that pool counts of a growable buffer that is not parked
-	kept      bool  // a Grow is about to take it back
-	unsettled bool  // a ticket has ended meanwhile
-	staged    bool  // it is or was a piece of a transfer
+	busyPages int64    // what that pool counts of a growable buffer that is not parked
+	kept      bool     // a Grow is about to take it back
+	unsettled bool     // a ticket has ended meanwhile
+	staged    bool     // it is or was a piece of a transfer
+	feeds     *promise // the ordered buffer that such a piece is uploaded to, or nil
 
 	loan             // zero unless a capture allocated it from its scratch
 	promise *promise // of the stand-in for a buffer that has no storage yet

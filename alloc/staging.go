@@ -132,6 +132,7 @@ func (q *Queue) send(ctx context.Context, s *staging, dst Buffer, src []byte) er
 	}
 	q.a.copyOnHost(staged.hostBytes(), src[:staged.size], s.helpers, uncached.Copy)
 	err = q.transfer(ctx, transfer{dst: dst.view(0, staged.size), src: staged}, nil)
+	q.a.extraOf(staged.block).feeds = dst.promise()
 	q.freePiece(staged)
 	return err
 }
@@ -263,6 +264,36 @@ func (t *attempt) stageLess() (bool, error) {
 		t.restart()
 	}
 	return true, nil
+}
+
+// crowdedOut reports whether an ordered allocation can never fit beside the staging of the uploads
+// that wait for it: those to its buffer, and the later ones of its queue.
+func (t *attempt) crowdedOut() bool {
+	host, total := &t.a.accounts[hostAccount], &t.a.total
+	if t.promise == nil || host.Parked == 0 {
+		return false
+	}
+	staged := map[*segment]int64{}
+	for i := range host.heaps {
+		for b := range host.heaps[i].waiting.All() {
+			o := ownerOf(b)
+			if x := o.extra; x.staged && x.parked && (x.feeds == t.promise || ownQueueOf(b) == t.queue && o.serial > t.promise.since) {
+				staged[b.Data.Segment] += b.Size
+			}
+		}
+	}
+	needed := t.requested
+	for chunk, bytes := range staged {
+		h := &t.a.heaps[chunk.Heap.ID]
+		if (h == t.heap || h == t.a.sibling(t.heap)) && chunk.Size-bytes >= t.requested {
+			return false
+		}
+		needed += chunk.Size
+	}
+	if t.heap.account == host {
+		return needed > host.Most()
+	}
+	return needed > total.Capacity && !t.heap.account.Frozen()
 }
 
 // awaitsStaging reports whether a piece should wait for its queue to send earlier

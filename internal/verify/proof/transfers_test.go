@@ -201,3 +201,28 @@ func TestFailureOfAQueueReachesADownloadOfNoBytes(t *testing.T) {
 		assert.ErrorIs(t, r.Q1.Download(r.Patient(), nil, buf), rig.ErrInjected)
 	})
 }
+
+func TestLivenessOrderedAllocationDoesNotWaitForTheUploadsBehindIt(t *testing.T) {
+	type upload struct {
+		size                    int64
+		otherQueue, otherBuffer bool
+		want                    error
+	}
+	each(t, rig.Setup{Options: alloc.Options{TotalLimit: 64 * mib}}, map[string]upload{
+		"that leave room":    {size: 12 * mib},
+		"to its buffer":      {size: 26 * mib, otherQueue: true, want: alloc.ErrOutOfMemory},
+		"later on its queue": {size: 26 * mib, otherBuffer: true, want: alloc.ErrOutOfMemory},
+	}, func(t *testing.T, r *rig.Rig, u upload) {
+		inTheWay, stored, q := r.Buffer(nil, 26*mib), r.NewTimeline(), r.Q1
+		buf, err := r.AllocOrdered(alloc.Request{Queue: q, Size: 40 * mib, Wait: true}, alloc.Order{Signal: []alloc.Point{stored.At(1)}})
+		if r.OK(err); u.otherQueue {
+			q = r.Q2
+			r.OK(q.WaitFor(stored.At(1)))
+		} else if u.otherBuffer {
+			peer := r.Peer()
+			buf = peer.Buffer(peer.Q1, u.size)
+		}
+		r.OK(errors.Join(q.Upload(r.Patient(), buf, make([]byte, u.size)), r.Free(inTheWay)))
+		assert.ErrorIs(t, stored.Wait(r.Patient(), 1), u.want)
+	})
+}

@@ -2,6 +2,8 @@ package model
 
 import (
 	"bytes"
+	"context"
+	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 )
@@ -16,6 +18,7 @@ const (
 var (
 	longTransfers    = expected("transfers in several pieces")
 	crampedTransfers = expected("transfers checked to fit in the least room")
+	crowdedOut       = expected("ordered allocations refused for the staging behind them")
 )
 
 // stage uploads or downloads the start of a buffer.
@@ -120,5 +123,29 @@ func (m *machine) stageNearLimit() bool {
 			m.failf("a transfer had %d bytes of room, and got %w", stagingRoom, err)
 		}
 	}
+	return true
+}
+
+// endWithUploadBehindWaiter has an empty allocator stage an upload behind an ordered allocation that
+// waits for host memory. Once nothing is live, that must be served or refused.
+func (m *machine) endWithUploadBehindWaiter() bool {
+	if m.Options.Debug != 0 || m.Options.TotalLimit != 0 || m.mixesKinds() {
+		return false
+	}
+	q, limit := m.queues[0].Queue, m.Options.HostLimit
+	r := alloc.Request{Queue: q, Size: limit / 4, Kind: alloc.HostVisible, Whole: true}
+	inTheWay := insistOn(m, func() (alloc.Buffer, error) { return m.a.AllocWith(m.ctx, r) })
+	r.Size, r.Wait = limit-limit/8, true
+	buf, err := m.a.AllocOrdered(r, alloc.Order{})
+	m.must(err)
+	m.refused(q.Upload(m.ctx, buf, make([]byte, m.between(1, limit/4))))
+	m.must(m.a.Free(inTheWay))
+	ctx, cancel := context.WithTimeout(m.ctx, time.Minute)
+	defer cancel()
+	if m.refused(q.Synchronize(ctx)) {
+		m.seen[crowdedOut]++
+	}
+	m.checkDevices()
+	m.abandon()
 	return true
 }

@@ -190,6 +190,7 @@ var mutations = []mutation{
 	{"a skipped free ties a sleeper to a peer", named + "SkippedFreeOfASleeper", "alloc/ordered.go", " || x.nap.hasNoWork()", ""},
 	{"a transfer ignores its context", named + "HostWaitsForAPeer", "alloc/transfer.go", "q.submitTransfer(ctx, t)\n\t}\n\tt.heldBack", "q.submitTransfer(q.a.ctx, t)\n\t}\n\tt.heldBack"},
 	{"a download of no bytes does not wait", model, "alloc/staging.go", "if s.size == 0 {", "if false {"},
+	{"an allocation waits for the upload behind it", model, "alloc/gate.go", " || t.crowdedOut()", ""},
 	{"the next waiter is not woken", model, "alloc/gate.go", "(*l)[0].wakeUp()", ""},
 	{"a free wakes nobody", named + "Waiting", "alloc/free.go", "a.announce(c)", ""},
 	{"a pool's free wakes nobody", model, "alloc/pool.go", "requested)\n\tp.advanceLine()", "requested)"},
