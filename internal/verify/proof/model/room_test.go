@@ -44,7 +44,9 @@ func (m *machine) surelyFits(r alloc.Request) bool {
 		return false
 	case m.keepsFrees() && (m.kept.unknown || !local):
 		return false
-	case local && (m.Capacity > smallDevice || m.Sim.MaxAddresses != 0):
+	case local && m.Sim.MaxAddresses != 0:
+		return false
+	case (local || m.sharesTotal()) && m.Capacity > smallDevice: // occupied does not know of larger pages
 		return false
 	}
 	if m.seen[judgedRefusals]++; m.keepsFrees() {

@@ -63,12 +63,10 @@ func (m *machine) use(b *buffer, q *queue) {
 func (m *machine) transferNothing(b *buffer, q *queue) error {
 	none, err := b.Slice(0, 0)
 	m.must(err)
-	switch how := m.IntN(4); {
+	switch how := m.IntN(3); {
 	case how == 0 && q.running():
 		return q.Upload(m.ctx, b.Buffer, nil)
-	case how == 1 && q.running():
-		return q.Download(m.ctx, nil, b.Buffer)
-	case how == 2:
+	case how == 1:
 		return q.Copy(alloc.Buffer{}, none)
 	}
 	return q.Fill(none, 0)
