@@ -2,8 +2,6 @@ package model
 
 import (
 	"bytes"
-	"context"
-	"time"
 
 	"github.com/gpumem/gpumem/alloc"
 )
@@ -133,16 +131,14 @@ func (m *machine) endWithUploadBehindWaiter() bool {
 		return false
 	}
 	q, limit := m.queues[0].Queue, m.Options.HostLimit
-	r := alloc.Request{Queue: q, Size: limit / 4, Kind: alloc.HostVisible, Whole: true}
+	r := alloc.Request{Queue: m.scout, Size: limit / 4, Kind: alloc.HostVisible, Whole: true}
 	inTheWay := insistOn(m, func() (alloc.Buffer, error) { return m.a.AllocWith(m.ctx, r) })
-	r.Size, r.Wait = limit-limit/8, true
+	r.Queue, r.Size, r.Wait = q, limit-limit/8, true
 	buf, err := m.a.AllocOrdered(r, alloc.Order{})
 	m.must(err)
 	m.refused(q.Upload(m.ctx, buf, make([]byte, m.between(1, limit/4))))
 	m.must(m.a.Free(inTheWay))
-	ctx, cancel := context.WithTimeout(m.ctx, time.Minute)
-	defer cancel()
-	if m.refused(q.Synchronize(ctx)) {
+	if m.refused(q.Synchronize(m.ctx)) {
 		m.seen[crowdedOut]++
 	}
 	m.checkDevices()
