@@ -49,7 +49,7 @@ type extraState struct {
 	kept      bool     // a Grow is about to take it back
 	unsettled bool     // a ticket has ended meanwhile
 	staged    bool     // it is or was a piece of a transfer
-	feeds     *promise // the ordered buffer that such a piece is uploaded to, or nil
+	awaits    *promise // the ordered buffer on the other side of that transfer, or nil
 
 	loan             // zero unless a capture allocated it from its scratch
 	promise *promise // of the stand-in for a buffer that has no storage yet

@@ -147,22 +147,28 @@ func (d *demand) tightest() *account {
 	return own
 }
 
-// hopeless reports whether no amount of freeing would make room for d.
-func (d *demand) hopeless() bool {
+// leastMemory returns the fewest reserved bytes that could hold d.
+func (d *demand) leastMemory() int64 {
 	h, c, need := d.heap, d.heap.account, d.need
 	if h.role == largeBlocks && !d.inspect { // the heap may prefer a larger block than d needs
 		need.Size = space.RoundUp(d.requested, unit)
 	}
-	memory, least := d.queue.a.info.Memory, need.Padded()
+	least := need.Padded()
 	if h.PageSize != 0 && (!c.Frozen() || h.pageBytes() > 0) { // on pages, aligning it costs only addresses
 		if granule := d.queue.a.info.PageSize; need.Align > granule { // but a range may start at any of the driver's pages
 			need.Size += h.PageSize - granule
 		}
 		least = min(least, space.RoundUp(need.Size, h.PageSize))
 	}
-	size := d.grownFrom + d.requested
-	return max(least, size) > c.Most() ||
+	return least
+}
+
+// hopeless reports whether no amount of freeing would make room for the request.
+func (t *attempt) hopeless() bool {
+	h, c, memory := t.heap, t.heap.account, t.a.info.Memory
+	least, size := t.leastMemory(), t.grownFrom+t.requested
+	return max(least, size) > c.Most() || t.crowdedOut() ||
 		c.Frozen() && h.role == wholeChunks ||
-		d.pool != nil && d.pool.opts.Budget != 0 && size > d.pool.opts.Budget ||
+		t.budgeted() && size > t.pool.opts.Budget ||
 		h.kind == DeviceLocal && memory != 0 && max(least, size) > memory
 }

@@ -200,7 +200,7 @@ func (t *attempt) setInGate(in bool) {
 
 // awaitRoom puts a request with Wait set to sleep until it is worth another round.
 func (t *attempt) awaitRoom() (bool, error) {
-	if !t.wait || t.hopeless() || t.crowdedOut() || t.fault != nil && !errors.Is(t.fault, ErrOutOfMemory) {
+	if !t.wait || t.hopeless() || t.fault != nil && !errors.Is(t.fault, ErrOutOfMemory) {
 		return false, nil
 	}
 	// Whether it may pass another kind depends on which of its own kind's frees have finished.

@@ -132,7 +132,7 @@ func (q *Queue) send(ctx context.Context, s *staging, dst Buffer, src []byte) er
 	}
 	q.a.copyOnHost(staged.hostBytes(), src[:staged.size], s.helpers, uncached.Copy)
 	err = q.transfer(ctx, transfer{dst: dst.view(0, staged.size), src: staged}, nil)
-	q.a.extraOf(staged.block).feeds = dst.promise()
+	q.a.extraOf(staged.block).awaits = dst.promise()
 	q.freePiece(staged)
 	return err
 }
@@ -216,6 +216,10 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 func (q *Queue) fetch(ctx context.Context, staged, src Buffer) (p *downloadPiece, err error) {
 	p = &downloadPiece{staged: staged}
 	if err = q.transfer(ctx, transfer{dst: p.staged, src: src}, func(err error) { p.skipped = err }); err == nil {
+		if q.holdsBack() { // it may crowd out an allocation that it waits for
+			q.a.extraOf(staged.block).awaits = src.promise()
+			q.a.announce(&q.a.accounts[hostAccount])
+		}
 		p.arrived, err = q.recordEvent()
 	}
 	if err != nil {
@@ -266,34 +270,40 @@ func (t *attempt) stageLess() (bool, error) {
 	return true, nil
 }
 
-// crowdedOut reports whether an ordered allocation can never fit beside the staging of the uploads
-// that wait for it: those to its buffer, and the later ones of its queue.
+// crowdedOut reports whether an ordered allocation can never fit beside the staging of the transfers
+// that wait for it: those on its buffer, and the later ones of its queue.
 func (t *attempt) crowdedOut() bool {
-	host, total := &t.a.accounts[hostAccount], &t.a.total
-	if t.promise == nil || host.Parked == 0 {
+	a, host := t.a, &t.a.accounts[hostAccount]
+	room := a.total.Capacity - t.leastMemory()
+	if t.heap.account == host {
+		room = host.Most() - t.leastMemory()
+	}
+	if t.promise == nil || host.Reserved <= room || t.heap.account.Frozen() {
 		return false
 	}
-	staged := map[*segment]int64{}
-	for i := range host.heaps {
-		for b := range host.heaps[i].waiting.All() {
-			o := ownerOf(b)
-			if x := o.extra; x.staged && x.parked && (x.feeds == t.promise || ownQueueOf(b) == t.queue && o.serial > t.promise.since) {
-				staged[b.Data.Segment] += b.Size
+	for _, h := range [...]*heap{a.heap(HostVisible, smallBlocks), a.heap(HostVisible, largeBlocks)} {
+		for chunk := range h.Segments() {
+			staged := t.promise.stagedIn(chunk)
+			if staged == 0 {
+				continue
+			} else if (h == t.heap || h == a.sibling(t.heap)) && chunk.Size-staged >= t.requested {
+				return false
 			}
+			room -= chunk.Size
 		}
 	}
-	needed := t.requested
-	for chunk, bytes := range staged {
-		h := &t.a.heaps[chunk.Heap.ID]
-		if (h == t.heap || h == t.a.sibling(t.heap)) && chunk.Size-bytes >= t.requested {
-			return false
+	return room < 0
+}
+
+// stagedIn returns the bytes of a chunk that are kept by transfers which wait for p.
+func (p *promise) stagedIn(chunk *segment) (bytes int64) {
+	for b := range chunk.Blocks() {
+		o := ownerOf(b)
+		if isStaging(b) && (isLive(b) || o.extra.parked) && (o.extra.awaits == p || ownQueueOf(b) == p.queue && o.serial > p.since) {
+			bytes += b.Size
 		}
-		needed += chunk.Size
 	}
-	if t.heap.account == host {
-		return needed > host.Most()
-	}
-	return needed > total.Capacity && !t.heap.account.Frozen()
+	return bytes
 }
 
 // awaitsStaging reports whether a piece should wait for its queue to send earlier

@@ -226,3 +226,15 @@ func TestLivenessOrderedAllocationDoesNotWaitForTheUploadsBehindIt(t *testing.T)
 		assert.ErrorIs(t, stored.Wait(r.Patient(), 1), u.want)
 	})
 }
+
+func TestLivenessOrderedAllocationEvictsNothingIfTheDownloadBehindItLeavesNoRoom(t *testing.T) {
+	rig.EachSim(t, rig.Setup{Options: alloc.Options{TotalLimit: 64 * mib}}, func(t *testing.T, r *rig.Rig) {
+		gate, left := r.NewTimeline(), evictInTurn(r, r.Buffer(r.Q2, 8*mib))
+		buf, err := r.AllocOrdered(alloc.Request{Queue: r.Q1, Size: 63 * mib, Wait: true}, after(gate.At(1)))
+		r.OK(err)
+		download := rig.Start(func() error { return r.Q1.Download(r.Patient(), make([]byte, 8*mib), buf) })
+		r.OK(gate.Signal(1))
+		require.ErrorIs(t, download.Err(), alloc.ErrOutOfMemory)
+		assert.Equal(t, 1, left())
+	})
+}

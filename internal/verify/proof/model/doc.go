@@ -29,7 +29,7 @@
 //   - a batch keeps memory that was freed before it began;
 //   - a queue keeps the memory of a buffer on which all its calls were refused;
 //   - a transfer is refused the little staging memory that it needs;
-//   - an ordered allocation waits for the staging of an upload that is behind it;
+//   - an ordered allocation waits for the staging of a transfer that is behind it;
 //   - a wake takes memory although all that slept has been freed or closed;
 //   - a wake is refused the room that its sleep has left;
 //   - a sleep or a wake has more of its own buffers evicted than it lacks room for;

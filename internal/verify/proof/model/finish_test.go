@@ -32,7 +32,7 @@ func (m *machine) finish() {
 		m.giveAllBack()
 		if m.checkNothingLost(); m.Faults && m.abandonSleep() {
 			m.checkNothingLost()
-		} else if m.oneIn(4) && m.endWithEvictingShift() || m.oneIn(8) && m.endWithUploadBehindWaiter() {
+		} else if m.oneIn(4) && m.endWithEvictingShift() || m.oneIn(8) && m.endWithTransferBehindWaiter() {
 			return
 		}
 	}

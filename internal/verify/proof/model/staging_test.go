@@ -2,6 +2,7 @@ package model
 
 import (
 	"bytes"
+	"testing/synctest"
 
 	"github.com/gpumem/gpumem/alloc"
 )
@@ -124,20 +125,27 @@ func (m *machine) stageNearLimit() bool {
 	return true
 }
 
-// endWithUploadBehindWaiter has an empty allocator stage an upload behind an ordered allocation that
+// endWithTransferBehindWaiter has an empty allocator stage a transfer behind an ordered allocation that
 // waits for host memory. Once nothing is live, that must be served or refused.
-func (m *machine) endWithUploadBehindWaiter() bool {
+func (m *machine) endWithTransferBehindWaiter() bool {
 	if m.Options.Debug != 0 || m.Options.TotalLimit != 0 || m.mixesKinds() {
 		return false
 	}
 	q, limit := m.queues[0].Queue, m.Options.HostLimit
 	r := alloc.Request{Queue: m.scout, Size: limit / 4, Kind: alloc.HostVisible, Whole: true}
 	inTheWay := insistOn(m, func() (alloc.Buffer, error) { return m.a.AllocWith(m.ctx, r) })
-	r.Queue, r.Size, r.Wait = q, limit-limit/8, true
+	r.Queue, r.Size, r.Wait = q, limit-limit/8-m.between(0, unit), true
 	buf, err := m.a.AllocOrdered(r, alloc.Order{})
 	m.must(err)
-	m.refused(q.Upload(m.ctx, buf, make([]byte, m.between(1, limit/4))))
+	data, transferred := make([]byte, m.between(1, limit/4)), make(chan error, 1)
+	if m.oneIn(2) {
+		go func() { transferred <- q.Download(m.ctx, data, buf) }()
+		synctest.Wait()
+	} else {
+		transferred <- q.Upload(m.ctx, buf, data)
+	}
 	m.must(m.a.Free(inTheWay))
+	m.refused(<-transferred)
 	if m.refused(q.Synchronize(m.ctx)) {
 		m.seen[crowdedOut]++
 	}
