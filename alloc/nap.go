@@ -147,7 +147,13 @@ func (a *Allocator) putAsleep(b *block) {
 		h.PutWithdrawn(b)
 		return
 	}
-	if h.Put(b, nil, 0); len(a.sleep.dormant) > 0 && !a.sleep.rousing {
+	h.Put(b, nil, 0)
+	a.rouse()
+}
+
+// rouse has a goroutine put back in the residency set what is no longer asleep.
+func (a *Allocator) rouse() {
+	if len(a.sleep.dormant) > 0 && !a.sleep.rousing && a.err == nil {
 		a.sleep.rousing = true
 		a.spawn(func() {
 			a.sleep.rousing = false

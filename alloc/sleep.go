@@ -27,7 +27,9 @@ const (
 // after [Allocator.Wake]. Until then they can be freed, but any other use fails with
 // [ErrAsleep]. Buffers that are asleep already stay as they are.
 //
-// Sleep first waits for the work on them, none of which may be held back. After an
+// Sleep first waits for the work on them, none of which may be held back. It knows
+// only of a buffer's own queue and those named in [Allocator.Use], so finish any other
+// work first, even if an [Allocator.FreeOrdered] would cover it. After an
 // error some may be asleep, and Sleep or Wake can be called again.
 //
 // It needs page mapping or a residency set. With a residency set, the memory only

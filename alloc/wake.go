@@ -16,7 +16,7 @@ import (
 //
 // It never waits for room, though like [Allocator.AllocWith] it may wait for the
 // work on freed memory until ctx ends. If it fails, all is still asleep and nothing
-// is lost. Only a driver that keeps failing to wait for the copies stops the allocator,
+// is lost, though some memory may stay reserved if ctx has ended. Only a driver that keeps failing to wait for the copies stops the allocator,
 // with [ErrDeviceLost]; that goes for Sleep too.
 func (a *Allocator) Wake(ctx context.Context) error {
 	if err := a.enter(); err != nil {
@@ -42,7 +42,7 @@ func (a *Allocator) wake(ctx context.Context, p *Pool) error {
 		return err
 	}
 	for n := range a.sleep.naps {
-		if s.covers(n.block) && n.wanted() {
+		if s.covers(n.block) {
 			s.add(n)
 		}
 	}
@@ -54,12 +54,9 @@ func (a *Allocator) wake(ctx context.Context, p *Pool) error {
 	if err = cmp.Or(s.finishCopies(), err); err == nil {
 		// From here on the buffers are awake, so no failure is the wake's.
 		a.unmarkScratch()
-		for n := range a.sleep.naps {
-			if s.covers(n.block) && n.shift == nil && !n.uncounted { // freed, in a chunk that has to be resident again
-				a.endNap(n)
-			}
+		if _ = s.end(true); a.renewResidency(ctx) != nil {
+			a.rouse()
 		}
-		_, _ = s.end(true), a.renewResidency(forever)
 		return nil
 	} else if a.err != nil {
 		return errors.Join(err, s.end(false))
@@ -70,7 +67,7 @@ func (a *Allocator) wake(ctx context.Context, p *Pool) error {
 		s.undo(n)
 	}
 	taken := selection{bytes: maxSize, aboveFloor: true, only: func(m *backing) bool { return m.IdleSince >= since }}
-	return errors.Join(err, a.releaseScratch(forever), a.releaseSelected(forever, &a.accounts[deviceAccount], taken), s.end(false))
+	return errors.Join(err, a.releaseScratch(ctx), a.releaseSelected(ctx, &a.accounts[deviceAccount], taken), s.end(false))
 }
 
 // inWakingOrder puts guaranteed pools last. Their room is set aside anyway, and what

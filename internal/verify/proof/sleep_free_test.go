@@ -287,3 +287,27 @@ func TestCallbackMayEvictSleepersBeforeTheBufferThatMakesRoom(t *testing.T) {
 		r.Take(r.Q1, 8*mib)
 	})
 }
+
+func TestLivenessWakeEndsWithItsContextBehindARelease(t *testing.T) {
+	for name, wired := range map[string]bool{"pages": false, "residency set": true} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Setup{Sim: alloctest.SimOptions{Residency: wired}}, func(t *testing.T, r *rig.Rig) {
+				r.Take(r.Q1, 8*mib)
+				r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+				r.Drop(r.Request(alloc.Request{Queue: r.Q2, Size: 8 * mib, Whole: true}))
+				proceed := r.BlockNext("FreeChunk")
+				trim := rig.Start(func() error { return r.Trim(r.Patient()) })
+				err := r.Wake(r.Briefly())
+				proceed()
+				if r.OK(trim.Err()); wired { // the buffers are awake, and their chunks follow
+					r.OK(err)
+					synctest.Wait()
+					assert.Equal(t, r.Held(), r.Sim.Stats().Resident)
+				} else {
+					require.ErrorIs(t, err, context.DeadlineExceeded)
+					assert.NoError(t, r.Wake(r.Patient()))
+				}
+			})
+		})
+	}
+}
