@@ -114,7 +114,8 @@ func (p *promise) keep(b *block) {
 // If a wait or q fails, buf is still freed, once each point of o.Wait is reached or
 // has failed. Its memory is then protected as after [Allocator.Use] on q, and on each
 // queue that has yet to signal a failed timeline, and [Allocator.Free]. A [Queue.WaitFor] that
-// q has skipped protects nothing, so a point that stands for work on buf belongs in o.Wait.
+// fails, is skipped or is dropped protects nothing, so a point that stands for work on
+// buf belongs in o.Wait.
 func (a *Allocator) FreeOrdered(q *Queue, buf Buffer, o Order) error {
 	q, err := a.ownQueue(q)
 	if err == nil && buf.block != nil {

@@ -10,7 +10,7 @@ import (
 // WaitFor makes the work queued on q from now on wait until all the points are
 // reached. It returns at once: that work is held back on the host. If a timeline
 // fails, q skips its work and fails its signals until [Queue.Synchronize] has
-// reported the cause. A wait that is skipped, or that Close drops, orders nothing:
+// reported the cause. A wait that fails, is skipped or is dropped orders nothing:
 // see [Allocator.FreeOrdered].
 func (q *Queue) WaitFor(points ...Point) error {
 	if err := checkPoints(points); err != nil {
