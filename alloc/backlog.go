@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+
+	"github.com/gpumem/gpumem/internal/core/progress"
 )
 
 var errDropped = fmt.Errorf("%w, with work still held back", errQueueClosed)
@@ -29,7 +31,10 @@ type task struct {
 	prior     []ticket
 	launching bool // the program's function is running
 	hold      hold
-	next      *task
+	// own stands for the task's work alone, where hold includes that of the holds before it.
+	own  progress.Track
+	err  error // why it has failed or was skipped
+	next *task
 
 	// These tell a request whether the task is worth waiting for; see worker.go.
 	points        []Point         // that it waits for
@@ -200,12 +205,15 @@ func (q *Queue) work(ctx context.Context) {
 			}
 			l.failure = err
 		}
-		if err != nil {
+		if t.err = err; err != nil {
 			if l.owed = withLatest(l.owed, t.prior...); t.skip != nil {
 				t.skip(err)
 			}
 		}
 		gave := t.givesBack()
+		if !t.passive {
+			t.own.Replace(q.committed())
+		}
 		if t.hold.end(); t.done != nil {
 			close(t.done)
 		}

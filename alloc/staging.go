@@ -68,7 +68,7 @@ func (q *Queue) inPieces(ctx context.Context, buf Buffer, data []byte, work func
 	}
 	err := q.checkOperand(buf.view(0, 0))
 	if err == nil && size == 0 { // it implies Use all the same
-		err = q.transfer(ctx, transfer{dst: buf.view(0, 0)}, nil)
+		_, err = q.transfer(ctx, transfer{dst: buf.view(0, 0)})
 	}
 	if err != nil {
 		return err
@@ -131,18 +131,30 @@ func (q *Queue) send(ctx context.Context, s *staging, dst Buffer, src []byte) er
 		return err
 	}
 	q.a.copyOnHost(staged.hostBytes(), src[:staged.size], s.helpers, uncached.Copy)
-	err = q.transfer(ctx, transfer{dst: dst.view(0, staged.size), src: staged}, nil)
-	q.a.extraOf(staged.block).awaits = dst.promise()
-	q.freePiece(staged)
+	held, err := q.transfer(ctx, transfer{dst: dst.view(0, staged.size), src: staged})
+	if held != nil {
+		q.keepPiece(staged, dst.promise())
+	}
+	q.freePiece(staged, held)
 	return err
 }
 
-// freePiece frees staged behind its copy. Neither a graph nor the work behind a Hold touches it.
-func (q *Queue) freePiece(staged Buffer) {
-	if q.backlog.empty() {
+// keepPiece is for a piece whose copy is held back, to or from the ordered buffer p or, if that is
+// nil, another. It wakes the allocations that the copy waits for, as the piece may crowd them out.
+func (q *Queue) keepPiece(staged Buffer, p *promise) {
+	q.a.extraOf(staged.block).awaits = p
+	if q.backlog.request.wakeUp(); p != nil && p.queue.a == q.a {
+		p.queue.backlog.request.wakeUp()
+	}
+}
+
+// freePiece frees staged behind its copy, which is submitted unless held is its task. No graph,
+// no work behind a Hold and no later task touches it.
+func (q *Queue) freePiece(staged Buffer, held *task) {
+	if held == nil {
 		q.a.freeBehind(staged.block, q.committed())
 	} else {
-		q.a.free(staged.block)
+		q.a.freeBehind(staged.block, held.own.Deferred())
 	}
 }
 
@@ -158,9 +170,9 @@ type downloadPiece struct {
 	dst     []byte
 	staged  Buffer
 	arrived *Event
-	// skipped is why there was no copy. The event cannot tell, if another
-	// goroutine has taken the queue's failure in between.
-	skipped error
+	// held is the copy's task, if it was held back. The event cannot tell that it was skipped,
+	// if another goroutine has taken the queue's failure in between.
+	held *task
 }
 
 // Download copies the start of src to dst, behind the work queued so far, and
@@ -177,7 +189,7 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 		var inFlight []*downloadPiece
 		defer func() {
 			for _, p := range inFlight {
-				q.freePiece(p.staged)
+				q.freePiece(p.staged, p.held)
 			}
 		}()
 		for from := int64(0); ; {
@@ -203,8 +215,8 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 			p := inFlight[0]
 			if err := p.arrived.wait(ctx); err != nil {
 				return err
-			} else if p.skipped != nil {
-				return p.skipped
+			} else if p.held != nil && p.held.err != nil {
+				return p.held.err
 			}
 			q.a.copyOnHost(p.dst, p.staged.hostBytes()[:len(p.dst)], s.helpers, func(dst, src []byte) { copy(dst, src) })
 			inFlight = inFlight[1:]
@@ -215,15 +227,14 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 
 func (q *Queue) fetch(ctx context.Context, staged, src Buffer) (p *downloadPiece, err error) {
 	p = &downloadPiece{staged: staged}
-	if err = q.transfer(ctx, transfer{dst: p.staged, src: src}, func(err error) { p.skipped = err }); err == nil {
-		if q.holdsBack() { // it may crowd out an allocation that it waits for
-			q.a.extraOf(staged.block).awaits = src.promise()
-			q.a.announce(&q.a.accounts[hostAccount])
+	if p.held, err = q.transfer(ctx, transfer{dst: staged, src: src}); err == nil {
+		if p.held != nil {
+			q.keepPiece(staged, src.promise())
 		}
 		p.arrived, err = q.recordEvent()
 	}
 	if err != nil {
-		q.freePiece(p.staged)
+		q.freePiece(staged, p.held)
 	}
 	return p, err
 }

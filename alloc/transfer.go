@@ -22,7 +22,8 @@ func (q *Queue) Fill(dst Buffer, value byte) error {
 		return err
 	}
 	defer q.leave()
-	return q.transfer(q.a.ctx, transfer{dst: dst, value: value, capture: q.settledCapture()}, nil)
+	_, err := q.transfer(q.a.ctx, transfer{dst: dst, value: value, capture: q.settledCapture()})
+	return err
 }
 
 // Copy queues a copy between buffers of equal size that do not overlap, of any
@@ -38,47 +39,49 @@ func (q *Queue) Copy(dst, src Buffer) error {
 		return err
 	}
 	defer q.leave()
-	return q.transfer(q.a.ctx, transfer{dst: dst, src: src, capture: q.settledCapture()}, nil)
+	_, err := q.transfer(q.a.ctx, transfer{dst: dst, src: src, capture: q.settledCapture()})
+	return err
 }
 
-// transfer queues t. If that is held back and then fails or is skipped, it tells
-// skipped, which may be nil. ctx ends a wait on the host for the memory's earlier owners.
-func (q *Queue) transfer(ctx context.Context, t transfer, skipped func(error)) error {
+// transfer queues t, and returns its task if it is held back. ctx ends a wait on the host
+// for the memory's earlier owners.
+func (q *Queue) transfer(ctx context.Context, t transfer) (*task, error) {
 	// Both first, so that a transfer which is refused declares no use.
 	if err := cmp.Or(q.checkOperand(t.dst), q.checkOperand(t.src)); err != nil {
-		return err
+		return nil, err
 	} else if q.capture != t.capture {
-		return ErrCapturing
+		return nil, ErrCapturing
 	}
 	dstPrior, err := q.declareUse(t.dst)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	srcPrior, err := q.declareUse(t.src)
 	if err != nil {
-		return err
+		return nil, err
 	} else if t.dst.size == 0 { // it implies Use all the same
-		return cmp.Or(q.orderAfter(ctx, dstPrior), q.orderAfter(ctx, srcPrior))
+		return nil, cmp.Or(q.orderAfter(ctx, dstPrior), q.orderAfter(ctx, srcPrior))
 	}
 	if err := q.usable(); err != nil {
-		return err
+		return nil, err
 	}
 	if q.a.KeepAlive(); !q.holdsBack() {
-		return q.submitTransfer(ctx, t)
+		return nil, q.submitTransfer(ctx, t)
 	}
 	t.heldBack = true
 	var asleep error
 	checked := make(chan struct{})
 	defer close(checked)
-	q.push(&task{skip: skipped, prior: []ticket{dstPrior, srcPrior}, run: func(ctx context.Context) error {
+	held := &task{prior: []ticket{dstPrior, srcPrior}, run: func(ctx context.Context) error {
 		if _ = q.a.receive(forever, forever, checked); asleep != nil {
 			return nil
 		}
 		return q.submitTransfer(ctx, t)
-	}})
+	}}
+	q.push(held)
 	// A Sleep fails from here on, but one may have begun while a peer's operand was declared.
 	asleep = cmp.Or(q.checkAwake(t.dst), q.checkAwake(t.src))
-	return asleep
+	return held, asleep
 }
 
 func (q *Queue) submitTransfer(ctx context.Context, t transfer) error {

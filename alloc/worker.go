@@ -86,7 +86,9 @@ func (t *attempt) gainsFromFreeOf(buf Buffer) bool {
 // givesBack reports whether the end of t may make room.
 func (t *task) givesBack() bool { return t.frees.block != nil || t.parksMemory() }
 
-func (t *task) parksMemory() bool { return t.hold.track.Watched() || t.launchesGraph }
+func (t *task) parksMemory() bool {
+	return t.hold.track.Watched() || t.own.Watched() || t.launchesGraph
+}
 
 // wakeWatchers is told when a task has ended, or its request begins to wait.
 func (a *Allocator) wakeWatchers(about *task, gaveBack bool) {

@@ -32,7 +32,8 @@ func (m *machine) finish() {
 		m.giveAllBack()
 		if m.checkNothingLost(); m.Faults && m.abandonSleep() {
 			m.checkNothingLost()
-		} else if m.oneIn(4) && m.endWithEvictingShift() || m.oneIn(8) && m.endWithTransferBehindWaiter() {
+		} else if m.oneIn(4) && m.endWithEvictingShift() || m.oneIn(8) && m.endWithTransferBehindWaiter() ||
+			m.oneIn(8) && m.endWithUploadsUnderHold() {
 			return
 		}
 	}

@@ -2,6 +2,8 @@ package model
 
 import (
 	"bytes"
+	"errors"
+	"sync"
 	"testing/synctest"
 
 	"github.com/gpumem/gpumem/alloc"
@@ -17,6 +19,7 @@ const (
 var (
 	longTransfers    = expected("transfers in several pieces")
 	crampedTransfers = expected("transfers checked to fit in the least room")
+	uploadsUnderHold = expected("held-back uploads under a hold")
 	crowdedOut       = expected("ordered allocations refused for the staging behind them")
 )
 
@@ -126,7 +129,7 @@ func (m *machine) stageNearLimit() bool {
 }
 
 // endWithTransferBehindWaiter has an empty allocator stage a transfer behind an ordered allocation that
-// waits for host memory. Once nothing is live, that must be served or refused.
+// waits for host memory, perhaps second in line. Once nothing is live, that must be served or refused.
 func (m *machine) endWithTransferBehindWaiter() bool {
 	if m.Options.Debug != 0 || m.Options.TotalLimit != 0 || m.mixesKinds() {
 		return false
@@ -135,8 +138,18 @@ func (m *machine) endWithTransferBehindWaiter() bool {
 	r := alloc.Request{Queue: m.scout, Size: limit / 4, Kind: alloc.HostVisible, Whole: true}
 	inTheWay := insistOn(m, func() (alloc.Buffer, error) { return m.a.AllocWith(m.ctx, r) })
 	r.Queue, r.Size, r.Wait = q, limit-limit/8-m.between(0, unit), true
+	var earlier sync.WaitGroup
+	if m.oneIn(2) {
+		earlier.Go(func() {
+			first, _ := m.a.AllocWith(m.ctx, r) // it only has to return
+			_ = m.a.Free(first)
+		})
+		synctest.Wait()
+	}
 	buf, err := m.a.AllocOrdered(r, alloc.Order{})
-	m.must(err)
+	if m.must(err); m.oneIn(2) {
+		synctest.Wait()
+	}
 	data, transferred := make([]byte, m.between(1, limit/4)), make(chan error, 1)
 	if m.oneIn(2) {
 		go func() { transferred <- q.Download(m.ctx, data, buf) }()
@@ -149,6 +162,28 @@ func (m *machine) endWithTransferBehindWaiter() bool {
 	if m.refused(q.Synchronize(m.ctx)) {
 		m.seen[crowdedOut]++
 	}
+	earlier.Wait()
+	m.checkDevices()
+	m.abandon()
+	return true
+}
+
+// endWithUploadsUnderHold has an empty allocator upload more than HostLimit, a part at a time, each
+// of which is held back. An open hold must not keep their staging.
+func (m *machine) endWithUploadsUnderHold() bool {
+	if m.Options.Debug != 0 || m.Options.TotalLimit != 0 || m.mixesKinds() || m.Options.HostLimit > miB {
+		return false
+	}
+	q, data := m.queues[0].Queue, make([]byte, m.Options.HostLimit/4)
+	buf := insistOn(m, func() (alloc.Buffer, error) {
+		return m.a.AllocWith(m.ctx, alloc.Request{Queue: q, Size: int64(len(data)), Kind: alloc.HostVisible, Whole: true})
+	})
+	gate, release := m.a.NewTimeline(), insistOn(m, q.Hold)
+	for i := range uint64(4) {
+		m.must(errors.Join(q.WaitFor(gate.At(i+1)), q.Upload(m.ctx, buf, data), gate.Signal(i+1), q.Synchronize(m.ctx)))
+	}
+	m.seen[uploadsUnderHold]++
+	release()
 	m.checkDevices()
 	m.abandon()
 	return true
