@@ -62,19 +62,34 @@ func (a *Allocator) releaseScratch(ctx context.Context) error {
 		}
 	}
 	err := a.releaseAbsent(func(*absence) bool { return true })
-	for _, scratch := range s.scratches {
-		for _, k := range scratch.stocks {
-			if err == nil { // a guarantee's room is set aside again
-				k.asleep = append(k.asleep, k.parked...)
-				k.unparkAll()
-			}
-		}
-	}
 	if err == nil {
+		a.unparkScratch()
 		s.forgetClosed()
 	}
 	a.announceAll()
 	return err
+}
+
+// unparkScratch stops counting the marked scratch as parked, except what lies in chunks and so stays
+// reserved. A guarantee's room is then set aside again.
+func (a *Allocator) unparkScratch() {
+	inChunks := map[progress.Source]int64{}
+	for b := range a.blocks() {
+		if work := space.PriorWork(b); b.Free() && !b.Data.Segment.IsRange() && !work.Done() {
+			inChunks[work.Track.Source()] += b.Size
+		}
+	}
+	for _, scratch := range a.sleep.scratches {
+		for _, k := range scratch.stocks {
+			stays, parcels := inChunks[k], slices.Clone(k.parked)
+			k.unparkAll()
+			for _, p := range parcels {
+				part := min(stays, p.bytes)
+				k.park(p.work, part)
+				k.asleep, stays = append(k.asleep, parcel{p.work, p.bytes - part}), stays-part
+			}
+		}
+	}
 }
 
 // forgetClosed drops the scratch that no graph needs, as a program need never wake it. The
@@ -110,20 +125,18 @@ func (a *Allocator) releaseClosedScratch() error {
 
 // unmarkScratch lets all graphs run again. Their pages are back.
 func (a *Allocator) unmarkScratch() {
-	a.parkScratch(true)
+	a.parkScratch()
 	a.sleep.scratches = nil
 }
 
-// parkScratch counts the scratch that is asleep as parked again: all, or that of guarantees.
-func (a *Allocator) parkScratch(all bool) {
+// parkScratch counts the scratch that is asleep as parked again.
+func (a *Allocator) parkScratch() {
 	for _, scratch := range a.sleep.scratches {
 		for _, k := range scratch.stocks {
-			if all || k.guarantee != nil {
-				for _, p := range k.asleep {
-					k.park(p.work, p.bytes)
-				}
-				k.asleep = nil
+			for _, p := range k.asleep {
+				k.park(p.work, p.bytes)
 			}
+			k.asleep = nil
 		}
 	}
 }
@@ -143,7 +156,7 @@ func (scratchGoal) accept(*attempt, *block) {}
 
 func (scratchGoal) supply(t *attempt) (*block, error) {
 	a, s := t.a, &t.a.sleep
-	a.parkScratch(false) // so that it may have the room that is set aside
+	a.parkScratch() // so that nobody counts on its pages, and a guarantee's may have the room that is set aside
 	for len(s.absences) > 0 {
 		absent := s.absences[0]
 		if absent.Needed() {

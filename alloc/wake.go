@@ -16,8 +16,10 @@ import (
 //
 // It never waits for room, though like [Allocator.AllocWith] it may wait for the
 // work on freed memory until ctx ends. If it fails, all is still asleep and nothing
-// is lost, though some memory may stay reserved if ctx has ended. Only a driver that keeps failing to wait for the copies stops the allocator,
-// with [ErrDeviceLost]; that goes for Sleep too.
+// is lost, though some memory may stay reserved if ctx has ended. Only a driver that
+// keeps failing to wait for the copies stops the allocator, with [ErrDeviceLost]; that
+// goes for Sleep too. If ctx ends as the wake succeeds, chunks may rejoin a residency
+// set just after it has returned.
 func (a *Allocator) Wake(ctx context.Context) error {
 	if err := a.enter(); err != nil {
 		return err

@@ -236,3 +236,42 @@ func TestSleepBesideACaptureWaitsForACheckThatHasFailed(t *testing.T) {
 		assert.Zero(t, r.Trimmed())
 	})
 }
+
+func graphWithScratch(r *rig.Rig, size int64) {
+	g, err := r.Q1.BeginCapture()
+	r.OK(err)
+	r.Drop(r.Take(r.Q1, size))
+	r.OK(g.End())
+}
+
+// offerIdleBudget leaves the budget of p idle, and lets others take all that they are allowed.
+func offerIdleBudget(r *rig.Rig, p *alloc.Pool, budget int64) {
+	r.Drop(r.Request(alloc.Request{Queue: r.Q2, Pool: p, Size: budget}))
+	r.TakeAll(r.Q2, 8*mib)
+}
+
+func TestGuaranteeIsNotLostToScratchThatAWakeHasRestored(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		graphWithScratch(r, 32*mib)
+		r.Take(r.Q1, 8*mib)
+		p := r.Guarantee(64 * mib)
+		r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+		proceed := r.BlockNext("Stream.Copy")
+		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+		offerIdleBudget(r, p, 64*mib)
+		proceed()
+		assert.NoError(t, errors.Join(wake.Err(), rig.ErrOf(p.Alloc(r.Q2, 64*mib))))
+	})
+}
+
+func TestGuaranteeIsNotLostToScratchThatSleepsInAChunk(t *testing.T) {
+	rig.InBubble(t, rig.Limited(129*mib), func(t *testing.T, r *rig.Rig) {
+		big := r.Take(r.Q2, 96*mib)
+		graphWithScratch(r, 33*mib) // whole pages would not fit
+		r.Drop(big)
+		p := r.Guarantee(64 * mib)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		offerIdleBudget(r, p, 64*mib)
+		assert.NoError(t, rig.ErrOf(p.Alloc(r.Q2, 64*mib)))
+	})
+}

@@ -244,7 +244,9 @@ func TestLivenessOrderedAllocationIsCrowdedOutWhileAnotherIsFirstInLine(t *testi
 	each(t, rig.Setup{Options: alloc.Options{TotalLimit: 64 * mib}}, map[string]bool{"on its queue": false, "on another": true},
 		func(t *testing.T, r *rig.Rig, otherQueue bool) {
 			inTheWay, stored, q := r.Buffer(nil, 26*mib), r.NewTimeline(), r.Q1
-			first := rig.Begin(func() (alloc.Buffer, error) { return r.AllocWith(r.Patient(), alloc.Request{Size: 40 * mib, Wait: true}) })
+			first := rig.Begin(func() (alloc.Buffer, error) {
+				return r.AllocWith(r.Patient(), alloc.Request{Size: 40 * mib, Wait: true})
+			})
 			buf, err := r.AllocOrdered(alloc.Request{Queue: q, Size: 40 * mib, Wait: true}, alloc.Order{Signal: []alloc.Point{stored.At(1)}})
 			r.OK(err)
 			if synctest.Wait(); otherQueue {

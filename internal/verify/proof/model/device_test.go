@@ -32,14 +32,20 @@ type device struct {
 	captures atomic.Int64
 	// slow has the next call that takes or maps memory outlast a brief context.
 	slow atomic.Bool
-	// inLaunch, if it is set, runs once, inside the driver's next launch of a graph.
-	inLaunch atomic.Pointer[func()]
+	// These, if they are set, run once, inside the driver's next launch of a graph or its next copy.
+	inLaunch, inCopy atomic.Pointer[func()]
 
 	mu       sync.Mutex
 	physical map[uint64]uint64      // of each mapped granule
 	mappings map[uintptr]int        // of each page
 	chunks   map[uint64]alloc.Chunk // by address
 	unmapped uint64                 // the address of the last Unmap, unless that was to free the page
+}
+
+func runOnce(pending *atomic.Pointer[func()]) {
+	if f := pending.Swap(nil); f != nil {
+		(*f)()
+	}
 }
 
 func newDevice(opts alloctest.SimOptions, faults *injector) *device {
@@ -51,10 +57,11 @@ func newDevice(opts alloctest.SimOptions, faults *injector) *device {
 		if slices.Contains(memoryMethods, method) && d.slow.Swap(false) {
 			time.Sleep(2 * brief)
 		}
-		if method == "Executable.Launch" {
-			if f := d.inLaunch.Swap(nil); f != nil {
-				(*f)()
-			}
+		switch method {
+		case "Executable.Launch":
+			runOnce(&d.inLaunch)
+		case "Stream.Copy":
+			runOnce(&d.inCopy)
 		}
 		if method == "Stream.Record" && d.barring.Load() && d.captures.Load() > 0 {
 			return alloc.ErrCapturing

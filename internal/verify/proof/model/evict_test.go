@@ -15,7 +15,7 @@ var (
 
 // endWithEvictingShift has the pressure callback of an empty allocator evict the buffers of a sleep or a wake.
 func (m *machine) endWithEvictingShift() bool {
-	if !m.paged() || m.Options.Limit != m.Capacity || m.Capacity > smallDevice || m.twoBounds() || m.Options.Reserve != 0 || m.Sim.MaxAddresses != 0 {
+	if !m.plainlyPaged() {
 		return false
 	}
 	if m.Options.HostLimit <= m.Capacity/8 && m.Options.Debug == 0 && m.oneIn(2) {
@@ -26,6 +26,12 @@ func (m *machine) endWithEvictingShift() bool {
 	m.checkDevices()
 	m.abandon()
 	return true
+}
+
+// plainlyPaged reports whether nothing but Limit bounds the allocator, whose pages are the device's.
+func (m *machine) plainlyPaged() bool {
+	return m.paged() && m.Options.Limit == m.Capacity && m.Capacity <= smallDevice && !m.twoBounds() &&
+		m.Options.Reserve == 0 && m.Sim.MaxAddresses == 0
 }
 
 // evictForSleep gives a sleep more contents than there is host memory for.

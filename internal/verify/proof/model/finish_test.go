@@ -32,8 +32,7 @@ func (m *machine) finish() {
 		m.giveAllBack()
 		if m.checkNothingLost(); m.Faults && m.abandonSleep() {
 			m.checkNothingLost()
-		} else if m.oneIn(4) && m.endWithEvictingShift() || m.oneIn(8) && m.endWithTransferBehindWaiter() ||
-			m.oneIn(8) && m.endWithUploadsUnderHold() {
+		} else if m.endWithScenario() {
 			return
 		}
 	}
@@ -277,4 +276,10 @@ func (m *machine) checkObjects() {
 	if s := m.dev.Stats(); s.Streams != open || s.Executables != 0 || s.Marks > marksEach*open {
 		m.failf("an empty allocator with %d queues keeps %+v", open, s)
 	}
+}
+
+// endWithScenario may end an empty allocator with a scenario that random steps would seldom build.
+func (m *machine) endWithScenario() bool {
+	return m.oneIn(3) && m.endWithEvictingShift() || m.oneIn(2) && m.endWithWakingScratch() ||
+		m.oneIn(8) && m.endWithTransferBehindWaiter() || m.oneIn(8) && m.endWithUploadsUnderHold()
 }

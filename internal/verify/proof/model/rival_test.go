@@ -125,3 +125,37 @@ func (m *machine) awaitRival() {
 		m.local.remove(size)
 	}
 }
+
+var robbedWakes = expected("guarantees of ordinary buffers kept beside waking scratch")
+
+// endWithWakingScratch has others take all that they may of an empty allocator while a graph's scratch
+// wakes. That must not include the idle pages of a guarantee.
+func (m *machine) endWithWakingScratch() bool {
+	if !m.plainlyPaged() || m.Options.Debug != 0 || m.Sim.Unordered {
+		return false
+	}
+	q, size := insistOn(m, m.a.NewQueue), m.between(2, 4)*granule
+	g := insistOn(m, q.BeginCapture)
+	m.must(m.a.Free(insistOn(m, func() (alloc.Buffer, error) { return m.a.Alloc(q, size) })))
+	m.must(g.End())
+	insistOn(m, func() (alloc.Buffer, error) { return m.a.Alloc(q, unit) }) // it is copied after the scratch has woken
+	budget := m.Capacity&^(granule-1) - size - 3*granule
+	p := insistOn(m, func() (*alloc.Pool, error) {
+		return m.a.NewPool(m.ctx, alloc.PoolOptions{Budget: budget, Guaranteed: true})
+	})
+	m.must(m.a.Sleep(m.ctx, alloc.KeepContents))
+	rob := func() {
+		m.must(m.a.Free(insistOn(m, func() (alloc.Buffer, error) { return p.Alloc(q, budget) })))
+		for err := error(nil); !m.refused(err); {
+			_, err = m.a.Alloc(q, granule)
+		}
+	}
+	m.dev.inCopy.Store(&rob)
+	m.must(m.a.Wake(m.ctx))
+	if _, err := p.Alloc(q, budget-granule); err != nil { // it may lose the page of the small buffer
+		m.failf("a guarantee was not kept beside waking scratch: %w", err)
+	}
+	m.seen[robbedWakes]++
+	m.abandon()
+	return true
+}

@@ -140,8 +140,8 @@ func (m *machine) endWithTransferBehindWaiter() bool {
 	r.Queue, r.Size, r.Wait = q, limit-limit/8-m.between(0, unit), true
 	var earlier sync.WaitGroup
 	if m.oneIn(2) {
-		earlier.Go(func() {
-			first, _ := m.a.AllocWith(m.ctx, r) // it only has to return
+		earlier.Go(func() { // it only has to return
+			first, _ := m.a.AllocWith(m.ctx, alloc.Request{Queue: m.scout, Size: r.Size, Kind: r.Kind, Whole: true, Wait: true})
 			_ = m.a.Free(first)
 		})
 		synctest.Wait()

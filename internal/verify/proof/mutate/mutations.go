@@ -116,6 +116,8 @@ var mutations = []mutation{
 	{"a buffer sleeps before its work has finished", model, "alloc/sleep.go", "work.AddAll(others)", ""},
 	{"a graph sleeps before its launches end", "-run=SleepWaits ./alloc", "alloc/sleep.go", "g.addWork(open, work.Add)", ""},
 	{"a part leaves its pages before it is copied", model, "alloc/sleep.go", "s.a.await(ctx, b.copied), ", ""},
+	{"restored scratch passes for room", model, "alloc/sleep_scratch.go", "a.parkScratch() //", "//"},
+	{"scratch that sleeps in a chunk passes for room", named + "SleepsInAChunk", "alloc/sleep_scratch.go", "inChunks[k], ", "0*inChunks[k], "},
 	{"a wake returns before its copies end", model, "alloc/wake.go", "cmp.Or(s.finishCopies(), err)", "cmp.Or(err)"},
 	{"a guarantee counts twice halfway through a sleep", named + "AnotherPoolSleeps", "alloc/nap.go", "a.parkHeld(n)", ""},
 	{"a guarantee counts twice halfway through a wake", named + "GuaranteesWakeTogether|AnotherPoolSleeps", "alloc/wake.go", "t.a.parkHeld(g.nap)", ""},
