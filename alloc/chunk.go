@@ -17,6 +17,9 @@ func (t *attempt) supplyChunk() (*block, error) {
 	if fixed := t.a.opts.NoGrow && t.heap.kind == DeviceLocal; t.heap.Layout == space.Shared && !t.lastResort && !fixed {
 		size = max(least, min(t.heap.usualChunk(least), t.a.largest&^(unit-1)))
 	}
+	if t.staging { // a piece that is held back keeps its whole chunk, and the limit may have been lowered
+		size = max(least, chunkSizeFor(t.heap.account.Most(), size))
+	}
 	if t.awaitsEmptyChunk(size) || t.awaitsStaging() {
 		return nil, errBusy
 	}

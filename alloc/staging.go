@@ -133,7 +133,7 @@ func (q *Queue) send(ctx context.Context, s *staging, dst Buffer, src []byte) er
 	q.a.copyOnHost(staged.hostBytes(), src[:staged.size], s.helpers, uncached.Copy)
 	held, err := q.transfer(ctx, transfer{dst: dst.view(0, staged.size), src: staged})
 	if held != nil {
-		q.keepPiece(staged, dst.promise())
+		q.keepPiece(staged, held, dst.promise())
 	}
 	q.freePiece(staged, held)
 	return err
@@ -141,8 +141,9 @@ func (q *Queue) send(ctx context.Context, s *staging, dst Buffer, src []byte) er
 
 // keepPiece is for a piece whose copy is held back, to or from the ordered buffer p or, if that is
 // nil, another. It wakes the allocations that the copy waits for, as the piece may crowd them out.
-func (q *Queue) keepPiece(staged Buffer, p *promise) {
-	q.a.extraOf(staged.block).awaits = p
+func (q *Queue) keepPiece(staged Buffer, held *task, p *promise) {
+	x := q.a.extraOf(staged.block)
+	x.awaits, x.place = p, held.hold.number
 	if q.backlog.request.wakeUp(); p != nil && p.queue.a == q.a {
 		p.queue.backlog.request.wakeUp()
 	}
@@ -229,7 +230,7 @@ func (q *Queue) fetch(ctx context.Context, staged, src Buffer) (p *downloadPiece
 	p = &downloadPiece{staged: staged}
 	if p.held, err = q.transfer(ctx, transfer{dst: staged, src: src}); err == nil {
 		if p.held != nil {
-			q.keepPiece(staged, src.promise())
+			q.keepPiece(staged, p.held, src.promise())
 		}
 		p.arrived, err = q.recordEvent()
 	}
@@ -294,10 +295,10 @@ func (t *attempt) crowdedOut() bool {
 	}
 	for _, h := range [...]*heap{a.heap(HostVisible, smallBlocks), a.heap(HostVisible, largeBlocks)} {
 		for chunk := range h.Segments() {
-			staged := t.promise.stagedIn(chunk)
-			if staged == 0 {
+			gap := t.promise.widestGap(chunk)
+			if gap == chunk.Size {
 				continue
-			} else if (h == t.heap || h == a.sibling(t.heap)) && chunk.Size-staged >= t.requested {
+			} else if (h == t.heap || h == a.sibling(t.heap)) && gap >= t.need.Padded() {
 				return false
 			}
 			room -= chunk.Size
@@ -306,15 +307,17 @@ func (t *attempt) crowdedOut() bool {
 	return room < 0
 }
 
-// stagedIn returns the bytes of a chunk that are kept by transfers which wait for p.
-func (p *promise) stagedIn(chunk *segment) (bytes int64) {
+// widestGap returns the longest stretch of a chunk that no transfer keeps which waits for p.
+func (p *promise) widestGap(chunk *segment) (widest int64) {
+	var gap int64
 	for b := range chunk.Blocks() {
-		o := ownerOf(b)
-		if isStaging(b) && (isLive(b) || o.extra.parked) && (o.extra.awaits == p || ownQueueOf(b) == p.queue && o.serial > p.since) {
-			bytes += b.Size
+		x := ownerOf(b).extra
+		if gap += b.Size; isStaging(b) && (isLive(b) || x.parked) && (x.awaits == p || ownQueueOf(b) == p.queue && x.place > p.since) {
+			gap = 0
 		}
+		widest = max(widest, gap)
 	}
-	return bytes
+	return widest
 }
 
 // awaitsStaging reports whether a piece should wait for its queue to send earlier

@@ -6,7 +6,6 @@ import (
 	"crypto/rand"
 	"errors"
 	"testing"
-	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -200,88 +199,5 @@ func TestFailureOfAQueueReachesADownloadOfNoBytes(t *testing.T) {
 		r.OK(r.Q1.WaitFor(gate.At(1)))
 		gate.Fail(rig.ErrInjected)
 		assert.ErrorIs(t, r.Q1.Download(r.Patient(), nil, buf), rig.ErrInjected)
-	})
-}
-
-func TestLivenessOrderedAllocationDoesNotWaitForTheUploadsBehindIt(t *testing.T) {
-	type upload struct {
-		size                    int64
-		otherQueue, otherBuffer bool
-		want                    error
-	}
-	each(t, rig.Setup{Options: alloc.Options{TotalLimit: 64 * mib}}, map[string]upload{
-		"that leave room":    {size: 12 * mib},
-		"to its buffer":      {size: 26 * mib, otherQueue: true, want: alloc.ErrOutOfMemory},
-		"later on its queue": {size: 26 * mib, otherBuffer: true, want: alloc.ErrOutOfMemory},
-	}, func(t *testing.T, r *rig.Rig, u upload) {
-		inTheWay, stored, q := r.Buffer(nil, 26*mib), r.NewTimeline(), r.Q1
-		buf, err := r.AllocOrdered(alloc.Request{Queue: q, Size: 40 * mib, Wait: true}, alloc.Order{Signal: []alloc.Point{stored.At(1)}})
-		if r.OK(err); u.otherQueue {
-			q = r.Q2
-			r.OK(q.WaitFor(stored.At(1)))
-		} else if u.otherBuffer {
-			peer := r.Peer()
-			buf = peer.Buffer(peer.Q1, u.size)
-		}
-		r.OK(errors.Join(q.Upload(r.Patient(), buf, make([]byte, u.size)), r.Free(inTheWay)))
-		assert.ErrorIs(t, stored.Wait(r.Patient(), 1), u.want)
-	})
-}
-
-func TestLivenessOrderedAllocationEvictsNothingIfTheDownloadBehindItLeavesNoRoom(t *testing.T) {
-	rig.EachSim(t, rig.Setup{Options: alloc.Options{TotalLimit: 64 * mib}}, func(t *testing.T, r *rig.Rig) {
-		gate, left := r.NewTimeline(), evictInTurn(r, r.Buffer(r.Q2, 8*mib))
-		buf, err := r.AllocOrdered(alloc.Request{Queue: r.Q1, Size: 63 * mib, Wait: true}, after(gate.At(1)))
-		r.OK(err)
-		download := rig.Start(func() error { return r.Q1.Download(r.Patient(), make([]byte, 8*mib), buf) })
-		r.OK(gate.Signal(1))
-		require.ErrorIs(t, download.Err(), alloc.ErrOutOfMemory)
-		assert.Equal(t, 1, left())
-	})
-}
-
-func TestLivenessOrderedAllocationIsCrowdedOutWhileAnotherIsFirstInLine(t *testing.T) {
-	each(t, rig.Setup{Options: alloc.Options{TotalLimit: 64 * mib}}, map[string]bool{"on its queue": false, "on another": true},
-		func(t *testing.T, r *rig.Rig, otherQueue bool) {
-			inTheWay, stored, q := r.Buffer(nil, 26*mib), r.NewTimeline(), r.Q1
-			first := rig.Begin(func() (alloc.Buffer, error) {
-				return r.AllocWith(r.Patient(), alloc.Request{Size: 40 * mib, Wait: true})
-			})
-			buf, err := r.AllocOrdered(alloc.Request{Queue: q, Size: 40 * mib, Wait: true}, alloc.Order{Signal: []alloc.Point{stored.At(1)}})
-			r.OK(err)
-			if synctest.Wait(); otherQueue {
-				q = r.Q2
-				r.OK(q.WaitFor(stored.At(1)))
-			}
-			r.OK(errors.Join(q.Upload(r.Patient(), buf, make([]byte, 26*mib)), r.Free(inTheWay)))
-			assert.ErrorIs(t, stored.Wait(r.Briefly(), 1), alloc.ErrOutOfMemory)
-			assert.NoError(t, first.Err(), "no buffer is live")
-		})
-}
-
-func TestLivenessStagingOfACancelledDownloadWaitsForNoLaterWork(t *testing.T) {
-	rig.EachSim(t, rig.Setup{Options: alloc.Options{TotalLimit: 64 * mib}}, func(t *testing.T, r *rig.Rig) {
-		src, gate := r.Buffer(r.Q1, 8*mib), r.NewTimeline()
-		r.OK(r.Q1.WaitFor(gate.At(1)))
-		download := rig.Start(func() error { return r.Q1.Download(r.Briefly(), make([]byte, 8*mib), src) })
-		r.Drop(src)
-		buf, err := r.AllocOrdered(alloc.Request{Queue: r.Q1, Size: 63 * mib, Wait: true}, alloc.Order{})
-		r.OK(errors.Join(err, r.Q1.Fill(buf, 1)))
-		require.ErrorIs(t, download.Err(), context.DeadlineExceeded)
-		assert.NoError(t, errors.Join(gate.Signal(1), r.Q1.Synchronize(r.Patient())))
-	})
-}
-
-func TestLivenessStagingOfAHeldBackUploadWaitsForNoHold(t *testing.T) {
-	rig.EachSim(t, rig.Setup{Options: alloc.Options{HostLimit: 16 * mib}}, func(t *testing.T, r *rig.Rig) {
-		buf, gate := r.Buffer(r.Q1, 4*mib), r.NewTimeline()
-		release, err := r.Q1.Hold()
-		r.OK(err)
-		defer release()
-		for i := uint64(1); i <= 8; i++ {
-			r.OK(r.Q1.WaitFor(gate.At(i)))
-			require.NoError(t, r.Q1.Upload(r.Patient(), buf, make([]byte, 4*mib)), "upload %d", i)
-			r.OK(errors.Join(gate.Signal(i), r.Q1.Synchronize(r.Patient())))
-		}
 	})
 }

@@ -135,11 +135,16 @@ func (m *machine) endWithTransferBehindWaiter() bool {
 		return false
 	}
 	q, limit := m.queues[0].Queue, m.Options.HostLimit
-	r := alloc.Request{Queue: m.scout, Size: limit / 4, Kind: alloc.HostVisible, Whole: true}
+	r := alloc.Request{Queue: m.scout, Size: limit, Kind: alloc.HostVisible, Whole: m.oneIn(2)}
+	if !r.Whole { // all will share the chunk that this leaves
+		m.must(m.a.Free(insistOn(m, func() (alloc.Buffer, error) { return m.a.AllocWith(m.ctx, r) })))
+		m.must(m.scout.Synchronize(m.ctx))
+	}
+	r.Size = limit / 4
 	inTheWay := insistOn(m, func() (alloc.Buffer, error) { return m.a.AllocWith(m.ctx, r) })
 	r.Queue, r.Size, r.Wait = q, limit-limit/8-m.between(0, unit), true
 	var earlier sync.WaitGroup
-	if m.oneIn(2) {
+	if r.Whole && m.oneIn(2) {
 		earlier.Go(func() { // it only has to return
 			first, _ := m.a.AllocWith(m.ctx, alloc.Request{Queue: m.scout, Size: r.Size, Kind: r.Kind, Whole: true, Wait: true})
 			_ = m.a.Free(first)
