@@ -50,7 +50,7 @@ type extraState struct {
 	unsettled bool     // a ticket has ended meanwhile
 	staged    bool     // it is or was a piece of a transfer
 	awaits    *promise // the ordered buffer on the other side of that transfer, or nil
-	place     uint64   // of that transfer among its queue's holds, if it is held back
+	arrival   uint64   // when that transfer was held back, counted as for placeInLine
 
 	loan             // zero unless a capture allocated it from its scratch
 	promise *promise // of the stand-in for a buffer that has no storage yet

@@ -84,8 +84,8 @@ func (a *Allocator) moveLimit(ctx context.Context, c *account, limit int64, acti
 		return late
 	}
 	if shortfall() > 0 {
-		return fmt.Errorf("%w: %s live and %s set aside for guaranteed pools do not fit a limit of %s",
-			ErrOutOfMemory, bytesize.Format(c.Live), bytesize.Format(c.SetAside()), bytesize.Format(limit))
+		return fmt.Errorf("%w: %s live, %s freed but not reusable yet, and %s set aside for guaranteed pools do not fit a limit of %s",
+			ErrOutOfMemory, bytesize.Format(c.Live), bytesize.Format(c.Parked), bytesize.Format(c.SetAside()), bytesize.Format(limit))
 	}
 	a.history.recordLimit(action, c.Limit, limit)
 	before, excess := c.Capacity, c.Overdraft

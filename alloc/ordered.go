@@ -21,7 +21,7 @@ type Order struct {
 type promise struct {
 	queue   *Queue
 	size    int64
-	since   uint64 // its queue's last hold before it was queued
+	arrival uint64 // counted as for placeInLine
 	storage Buffer
 	err     error    // why there will be no storage
 	users   []*Queue // named by Use before there was any
@@ -68,7 +68,7 @@ func (a *Allocator) AllocOrdered(r Request, o Order) (Buffer, error) {
 	}
 	accept := func() error {
 		d.forCallback = a.inCallback() // the worker could not tell
-		p.since = d.queue.holdsBegun.Load()
+		p.arrival = a.arrivals
 		return d.pool.expect(p)
 	}
 	if err := d.queue.pushOrdered(commit, o, accept); err != nil || r.Size == 0 {

@@ -193,7 +193,7 @@ func (k *stock) reuse(branch *progress.Track, d *demand) {
 	bytes := max(0, d.requested-d.need.Added)
 	takeFrom := func(from *stock) {
 		bytes -= from.unpark(branch.Allows, bytes)
-		bytes -= debit(&from.asleep, branch.Allows, bytes) // scratch in a chunk stays during a sleep
+		bytes -= debit(&from.asleep, branch.Allows, bytes) // parcels are not tied to the memory that stays
 	}
 	takeFrom(k)
 	for _, other := range k.stocks {

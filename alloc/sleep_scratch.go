@@ -3,6 +3,7 @@ package alloc
 import (
 	"cmp"
 	"context"
+	"iter"
 	"slices"
 
 	"github.com/gpumem/gpumem/internal/core/progress"
@@ -40,6 +41,7 @@ func (a *Allocator) markScratch() {
 
 // releaseScratch gives back the pages that only marked scratch keeps. Its launches have finished.
 func (a *Allocator) releaseScratch(ctx context.Context) error {
+	defer a.recountScratch(anyStock)
 	if err := a.acquire(ctx, a.ctx, a.memoryTurn); err != nil {
 		return err
 	}
@@ -48,7 +50,7 @@ func (a *Allocator) releaseScratch(ctx context.Context) error {
 		return nil
 	}
 	s := &a.sleep
-	for m := range space.Idle(&a.heap(DeviceLocal, smallBlocks).Heap, &a.heap(DeviceLocal, largeBlocks).Heap) {
+	for m := range a.idleLocal() {
 		asleep, place := m.Chunk == nil && !m.Finished(), len(s.absences)
 		for work := range m.Work() {
 			// A group that is asleep may have captured again, and taken pages from unfinished work.
@@ -63,33 +65,74 @@ func (a *Allocator) releaseScratch(ctx context.Context) error {
 	}
 	err := a.releaseAbsent(func(*absence) bool { return true })
 	if err == nil {
-		a.unparkScratch()
 		s.forgetClosed()
 	}
-	a.announceAll()
 	return err
 }
 
-// unparkScratch stops counting the marked scratch as parked, except what lies in chunks and so stays
-// reserved. A guarantee's room is then set aside again.
-func (a *Allocator) unparkScratch() {
-	inChunks := map[progress.Source]int64{}
-	for b := range a.blocks() {
-		if work := space.PriorWork(b); b.Free() && !b.Data.Segment.IsRange() && !work.Done() {
-			inChunks[work.Track.Source()] += b.Size
-		}
-	}
+// recountScratch counts the chosen stocks of the marked scratch as parked only as far as their
+// memory is reserved. A guarantee's room is then set aside again.
+func (a *Allocator) recountScratch(chosen func(*stock) bool) {
+	reserved := a.reservedScratch()
 	for _, scratch := range a.sleep.scratches {
 		for _, k := range scratch.stocks {
-			stays, parcels := inChunks[k], slices.Clone(k.parked)
-			k.unparkAll()
-			for _, p := range parcels {
-				part := min(stays, p.bytes)
-				k.park(p.work, part)
-				k.asleep, stays = append(k.asleep, parcel{p.work, p.bytes - part}), stays-part
+			if chosen(k) {
+				k.parkUpTo(reserved[k])
 			}
 		}
 	}
+	a.announceAll()
+}
+
+func anyStock(*stock) bool { return true }
+
+// parkUpTo counts up to bytes of what k has freed as parked, and the rest as asleep.
+func (k *stock) parkUpTo(bytes int64) {
+	parcels := slices.Concat(k.parked, k.asleep)
+	k.unparkAll()
+	k.asleep = nil
+	for _, p := range parcels {
+		part := min(bytes, p.bytes)
+		if bytes -= part; part > 0 {
+			k.park(p.work, part)
+		}
+		if part < p.bytes {
+			k.asleep = append(k.asleep, parcel{p.work, p.bytes - part})
+		}
+	}
+}
+
+// reservedScratch returns what each stock keeps: free blocks of chunks, and pages that hold no buffer.
+func (a *Allocator) reservedScratch() map[progress.Source]int64 {
+	bytes := map[progress.Source]int64{}
+	count := func(size int64, tickets iter.Seq[ticket]) {
+		for work := range tickets {
+			if isScratchWork(work) && !work.Done() {
+				bytes[work.Track.Source()] += size
+				return
+			}
+		}
+	}
+	for b := range a.blocks() {
+		if b.Free() && !b.Data.Segment.IsRange() {
+			count(b.Size, slices.Values([]ticket{space.PriorWork(b)}))
+		}
+	}
+	for m := range a.idleLocal() {
+		if m.Chunk == nil {
+			count(m.Size, m.Work())
+		}
+	}
+	for _, absent := range a.sleep.absences {
+		if !absent.Released {
+			count(absent.Backing.Size, absent.Work())
+		}
+	}
+	return bytes
+}
+
+func (a *Allocator) idleLocal() iter.Seq[*backing] {
+	return space.Idle(&a.heap(DeviceLocal, smallBlocks).Heap, &a.heap(DeviceLocal, largeBlocks).Heap)
 }
 
 // forgetClosed drops the scratch that no graph needs, as a program need never wake it. The
@@ -133,10 +176,7 @@ func (a *Allocator) unmarkScratch() {
 func (a *Allocator) parkScratch() {
 	for _, scratch := range a.sleep.scratches {
 		for _, k := range scratch.stocks {
-			for _, p := range k.asleep {
-				k.park(p.work, p.bytes)
-			}
-			k.asleep = nil
+			k.parkUpTo(maxSize)
 		}
 	}
 }
@@ -164,6 +204,8 @@ func (scratchGoal) supply(t *attempt) (*block, error) {
 				t.shift.cover.take(p.Addr())
 			}
 			if err := t.restore(absent); err != nil {
+				// Callbacks may need the room meanwhile. That of a guarantee is for the next try.
+				a.recountScratch(func(k *stock) bool { return k.guarantee == nil })
 				return nil, err
 			}
 		}

@@ -133,17 +133,18 @@ func (q *Queue) send(ctx context.Context, s *staging, dst Buffer, src []byte) er
 	q.a.copyOnHost(staged.hostBytes(), src[:staged.size], s.helpers, uncached.Copy)
 	held, err := q.transfer(ctx, transfer{dst: dst.view(0, staged.size), src: staged})
 	if held != nil {
-		q.keepPiece(staged, held, dst.promise())
+		q.keepPiece(staged, dst.promise())
 	}
 	q.freePiece(staged, held)
 	return err
 }
 
-// keepPiece is for a piece whose copy is held back, to or from the ordered buffer p or, if that is
-// nil, another. It wakes the allocations that the copy waits for, as the piece may crowd them out.
-func (q *Queue) keepPiece(staged Buffer, held *task, p *promise) {
+// keepPiece is for a piece whose transfer is held back, to or from the ordered buffer p or, if that is
+// nil, another. It wakes the allocations that the transfer waits for, as the piece may crowd them out.
+func (q *Queue) keepPiece(staged Buffer, p *promise) {
 	x := q.a.extraOf(staged.block)
-	x.awaits, x.place = p, held.hold.number
+	q.a.arrivals++
+	x.awaits, x.arrival = p, q.a.arrivals
 	if q.backlog.request.wakeUp(); p != nil && p.queue.a == q.a {
 		p.queue.backlog.request.wakeUp()
 	}
@@ -229,13 +230,12 @@ func (q *Queue) Download(ctx context.Context, dst []byte, src Buffer) error {
 func (q *Queue) fetch(ctx context.Context, staged, src Buffer) (p *downloadPiece, err error) {
 	p = &downloadPiece{staged: staged}
 	if p.held, err = q.transfer(ctx, transfer{dst: staged, src: src}); err == nil {
-		if p.held != nil {
-			q.keepPiece(staged, p.held, src.promise())
-		}
 		p.arrived, err = q.recordEvent()
 	}
 	if err != nil {
 		q.freePiece(staged, p.held)
+	} else if !p.arrived.recorded() { // even if the copy was just in time
+		q.keepPiece(staged, src.promise())
 	}
 	return p, err
 }
@@ -293,31 +293,32 @@ func (t *attempt) crowdedOut() bool {
 	if t.promise == nil || host.Reserved <= room || t.heap.account.Frozen() {
 		return false
 	}
+	var live int64
+	fitsInGap := false
 	for _, h := range [...]*heap{a.heap(HostVisible, smallBlocks), a.heap(HostVisible, largeBlocks)} {
 		for chunk := range h.Segments() {
-			gap := t.promise.widestGap(chunk)
-			if gap == chunk.Size {
-				continue
-			} else if (h == t.heap || h == a.sibling(t.heap)) && gap >= t.need.Padded() {
-				return false
+			var gap int64
+			for b := range chunk.Blocks() {
+				if gap += b.Size; t.promise.holdsUp(b) {
+					gap, live = 0, live+ownerOf(b).requested
+				}
+				fitsInGap = fitsInGap || gap >= t.need.Padded() && (h == t.heap || h == a.sibling(t.heap))
 			}
-			room -= chunk.Size
+			if gap < chunk.Size {
+				room -= chunk.Size
+			}
 		}
+	}
+	if fitsInGap { // its chunk may be from before a lower limit
+		return live+t.requested > host.Most()
 	}
 	return room < 0
 }
 
-// widestGap returns the longest stretch of a chunk that no transfer keeps which waits for p.
-func (p *promise) widestGap(chunk *segment) (widest int64) {
-	var gap int64
-	for b := range chunk.Blocks() {
-		x := ownerOf(b).extra
-		if gap += b.Size; isStaging(b) && (isLive(b) || x.parked) && (x.awaits == p || ownQueueOf(b) == p.queue && x.place > p.since) {
-			gap = 0
-		}
-		widest = max(widest, gap)
-	}
-	return widest
+// holdsUp reports whether b is a piece that is kept by a transfer which waits for p.
+func (p *promise) holdsUp(b *block) bool {
+	x := ownerOf(b).extra
+	return isStaging(b) && (isLive(b) || x.parked) && (x.awaits == p || ownQueueOf(b) == p.queue && x.arrival > p.arrival)
 }
 
 // awaitsStaging reports whether a piece should wait for its queue to send earlier

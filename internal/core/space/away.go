@@ -1,6 +1,10 @@
 package space
 
-import "github.com/gpumem/gpumem/internal/core/progress"
+import (
+	"iter"
+
+	"github.com/gpumem/gpumem/internal/core/progress"
+)
 
 // A taken block of a range can give up its pages, from the last one back, and keep
 // its addresses. It does not count on the pages that it has left, so their memory
@@ -131,14 +135,28 @@ func (a *Absence[O]) Replace(handle uintptr) {
 // Mapped records that the page is mapped at p again.
 func (a *Absence[O]) Mapped(p *Page[O]) { a.Backing.attach(p) }
 
-// Needed reports whether the work of those takers is still unfinished.
+// Work yields the tickets of those takers. Some may have ended.
+func (a *Absence[O]) Work() iter.Seq[progress.Ticket] {
+	return func(yield func(progress.Ticket) bool) {
+		for _, p := range a.Pages {
+			for _, work := range p.tickets {
+				if !yield(work) {
+					return
+				}
+			}
+		}
+		yield(a.Backing.inherited)
+	}
+}
+
+// Needed reports whether their work is still unfinished.
 func (a *Absence[O]) Needed() bool {
-	for _, p := range a.Pages {
-		if !p.tickets.Done() {
+	for work := range a.Work() {
+		if !work.Done() {
 			return true
 		}
 	}
-	return !a.Backing.inherited.Done()
+	return false
 }
 
 // End makes the page idle again, unless it is released. If it is needed, it must

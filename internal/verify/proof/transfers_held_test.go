@@ -130,3 +130,15 @@ func TestLivenessStagingChunkIsASixteenthOfTheLimit(t *testing.T) {
 		})
 	}
 }
+
+func TestLivenessOrderedAllocationIsRefusedIfALoweredLimitHasNoRoomBesideADownload(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		inTheWay := r.Request(alloc.Request{Queue: r.Q2, Size: 4 * mib, Kind: alloc.HostVisible}) // its chunk has a gap
+		r.OK(r.SetTotalLimit(r.Patient(), 16*mib))
+		buf, err := r.AllocOrdered(alloc.Request{Queue: r.Q1, Size: 15 * mib, Kind: alloc.HostVisible, Wait: true}, alloc.Order{})
+		r.OK(err)
+		download := rig.Start(func() error { return r.Q1.Download(r.Patient(), make([]byte, 8*mib), buf) })
+		r.Drop(inTheWay)
+		assert.ErrorIs(t, download.Err(), alloc.ErrOutOfMemory)
+	})
+}

@@ -281,5 +281,6 @@ func (m *machine) checkObjects() {
 // endWithScenario may end an empty allocator with a scenario that random steps would seldom build.
 func (m *machine) endWithScenario() bool {
 	return m.oneIn(3) && m.endWithEvictingShift() || m.oneIn(2) && m.endWithWakingScratch() ||
-		m.oneIn(8) && m.endWithTransferBehindWaiter() || m.oneIn(8) && m.endWithUploadsUnderHold()
+		m.oneIn(8) && m.endWithTransferBehindWaiter() || m.oneIn(8) && m.endWithUploadsUnderHold() ||
+		m.oneIn(8) && m.endWithOvertakenDownload()
 }

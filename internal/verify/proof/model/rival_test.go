@@ -144,11 +144,21 @@ func (m *machine) endWithWakingScratch() bool {
 		return m.a.NewPool(m.ctx, alloc.PoolOptions{Budget: budget, Guaranteed: true})
 	})
 	m.must(m.a.Sleep(m.ctx, alloc.KeepContents))
+	takeAll := func() (taken []alloc.Buffer) {
+		for {
+			buf, err := m.a.Alloc(q, granule)
+			if m.refused(err) {
+				return taken
+			}
+			taken = append(taken, buf)
+		}
+	}
+	if m.oneIn(2) {
+		m.failToWakeScratch(takeAll)
+	}
 	rob := func() {
 		m.must(m.a.Free(insistOn(m, func() (alloc.Buffer, error) { return p.Alloc(q, budget) })))
-		for err := error(nil); !m.refused(err); {
-			_, err = m.a.Alloc(q, granule)
-		}
+		takeAll()
 	}
 	m.dev.inCopy.Store(&rob)
 	m.must(m.a.Wake(m.ctx))
@@ -158,4 +168,26 @@ func (m *machine) endWithWakingScratch() bool {
 	m.seen[robbedWakes]++
 	m.abandon()
 	return true
+}
+
+// failToWakeScratch leaves a wake room for one page, which it then fails to release. Others may lose only that.
+func (m *machine) failToWakeScratch(takeAll func() []alloc.Buffer) {
+	free := func(buffers []alloc.Buffer) {
+		for _, buf := range buffers {
+			m.must(m.a.Free(buf))
+		}
+		m.must(m.a.Trim(m.ctx))
+	}
+	before := takeAll()
+	free(before[:1])
+	m.faults.arm([]string{"FreePage"}, 0, 1, errInjected)
+	if err := m.a.Wake(m.ctx); !isRefusal(err) {
+		m.failf("scratch has no room, and its wake got %v", err)
+	}
+	m.mendDrivers()
+	free(before[1:])
+	after := takeAll()
+	if free(after); len(after) < len(before)-1 {
+		m.failf("a failed wake has left room for %d pages of %d", len(after), len(before))
+	}
 }

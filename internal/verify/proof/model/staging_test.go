@@ -17,10 +17,11 @@ const (
 )
 
 var (
-	longTransfers    = expected("transfers in several pieces")
-	crampedTransfers = expected("transfers checked to fit in the least room")
-	uploadsUnderHold = expected("held-back uploads under a hold")
-	crowdedOut       = expected("ordered allocations refused for the staging behind them")
+	longTransfers      = expected("transfers in several pieces")
+	crampedTransfers   = expected("transfers checked to fit in the least room")
+	uploadsUnderHold   = expected("held-back uploads under a hold")
+	overtakenDownloads = expected("downloads overtaken by an ordered allocation")
+	crowdedOut         = expected("ordered allocations refused for the staging behind them")
 )
 
 // stage uploads or downloads the start of a buffer.
@@ -189,6 +190,27 @@ func (m *machine) endWithUploadsUnderHold() bool {
 	}
 	m.seen[uploadsUnderHold]++
 	release()
+	m.checkDevices()
+	m.abandon()
+	return true
+}
+
+// endWithOvertakenDownload has an empty allocator queue an allocation of all host memory while the driver
+// has the copy of a download. In either order, both end.
+func (m *machine) endWithOvertakenDownload() bool {
+	if m.Options.Debug != 0 || m.Options.TotalLimit != 0 || m.mixesKinds() {
+		return false
+	}
+	q := m.queues[0].Queue
+	src := insistOn(m, func() (alloc.Buffer, error) { return m.a.Alloc(q, onePiece) })
+	overtake := func() {
+		_, err := m.a.AllocOrdered(alloc.Request{Queue: q, Size: m.Options.HostLimit, Kind: alloc.HostVisible, Wait: true}, alloc.Order{})
+		m.must(err)
+	}
+	m.dev.inCopy.Store(&overtake)
+	m.refused(q.Download(m.ctx, make([]byte, onePiece), src))
+	m.refused(q.Synchronize(m.ctx))
+	m.seen[overtakenDownloads]++
 	m.checkDevices()
 	m.abandon()
 	return true

@@ -1,0 +1,97 @@
+package proof
+
+import (
+	"context"
+	"errors"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/internal/verify/rig"
+)
+
+func graphWithScratch(r *rig.Rig, size int64) {
+	g, err := r.Q1.BeginCapture()
+	r.OK(err)
+	r.Drop(r.Take(r.Q1, size))
+	r.OK(g.End())
+}
+
+// offerIdleBudget leaves the budget of p idle, and lets others take all that they are allowed.
+func offerIdleBudget(r *rig.Rig, p *alloc.Pool, budget int64) {
+	r.Drop(r.Request(alloc.Request{Queue: r.Q2, Pool: p, Size: budget}))
+	r.TakeAll(r.Q2, 8*mib)
+}
+
+func TestGuaranteeIsNotLostToScratchThatAWakeHasRestored(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		graphWithScratch(r, 32*mib)
+		r.Take(r.Q1, 8*mib)
+		p := r.Guarantee(64 * mib)
+		r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+		proceed := r.BlockNext("Stream.Copy")
+		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+		offerIdleBudget(r, p, 64*mib)
+		proceed()
+		assert.NoError(t, errors.Join(wake.Err(), rig.ErrOf(p.Alloc(r.Q2, 64*mib))))
+	})
+}
+
+func TestGuaranteeIsNotLostToScratchThatSleepsInAChunk(t *testing.T) {
+	rig.InBubble(t, rig.Limited(129*mib), func(t *testing.T, r *rig.Rig) {
+		big := r.Take(r.Q2, 96*mib)
+		graphWithScratch(r, 33*mib) // whole pages would not fit
+		r.Drop(big)
+		p := r.Guarantee(64 * mib)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		offerIdleBudget(r, p, 64*mib)
+		assert.NoError(t, rig.ErrOf(p.Alloc(r.Q2, 64*mib)))
+	})
+}
+
+func TestFailedWakeCountsOnlyTheScratchThatItKeeps(t *testing.T) {
+	for name, failToWake := range map[string]func(*testing.T, *rig.Rig){
+		"a page is not released": func(t *testing.T, r *rig.Rig) {
+			inTheWay := r.Take(r.Q2, 96*mib)
+			r.FailNext(1, rig.ErrInjected, "FreePage")
+			require.ErrorIs(t, r.Wake(r.Patient()), alloc.ErrOutOfMemory)
+			r.Drop(inTheWay)
+		},
+		"a capture begins": func(t *testing.T, r *rig.Rig) {
+			release := r.Stall(r.Q2)
+			r.Drop(r.Take(r.Q2, 128*mib))
+			wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+			g, err := r.Q1.BeginCapture()
+			r.OK(err)
+			release()
+			require.Error(t, wake.Err())
+			r.OK(errors.Join(g.End(), g.Close()))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+				graphWithScratch(r, 48*mib)
+				r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+				failToWake(t, r)
+				_, err := r.NewPool(r.Patient(), alloc.PoolOptions{Budget: 128*mib - r.Trimmed(), Guaranteed: true})
+				assert.NoError(t, err)
+			})
+		})
+	}
+}
+
+func TestCallbackOfAWakeHasTheRoomOfScratchThatIsStillAsleep(t *testing.T) {
+	rig.InBubble(t, rig.Setup{Options: alloc.Options{Limit: 128 * mib, TotalLimit: 272 * mib}}, func(t *testing.T, r *rig.Rig) {
+		first, second := r.Pool(alloc.PoolOptions{}), r.Pool(alloc.PoolOptions{})
+		graphWithScratch(r, 48*mib)
+		r.Guarantee(16 * mib)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		r.Request(alloc.Request{Queue: r.Q2, Pool: second, Size: 112 * mib})
+		r.OnPressure(func(ctx context.Context, _ *alloc.OutOfMemoryError) bool {
+			return assert.NoError(t, second.Sleep(ctx, alloc.KeepContents))
+		})
+		assert.NoError(t, first.Wake(r.Patient()))
+	})
+}
