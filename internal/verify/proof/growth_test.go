@@ -116,6 +116,15 @@ func TestScaleSteadyLoopsKeepNothing(t *testing.T) {
 	}
 }
 
+func TestScaleRepeatedSleepOfOpenGraphsKeepsNothing(t *testing.T) {
+	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		for range 20 {
+			graphWithScratch(r, 2*mib)
+		}
+		bounded(r, sized(5000, 5000, 300_000), func(int) { check(t, r.Sleep(t.Context(), alloc.DropContents)) })
+	})
+}
+
 func TestScaleGrowableThatWaitsDuringACaptureReservesOneRange(t *testing.T) {
 	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
 		r.OK(rig.ErrOf(r.Q1.BeginCapture()))
