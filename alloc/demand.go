@@ -28,10 +28,11 @@ type demand struct {
 	// mayBeScratch lets a capture serve it from its scratch; then stock is not nil.
 	mayBeScratch  bool
 	stock         *stock
-	scratchFailed bool   // in this round, it has found no place that the ledger allows
-	takesBack     int64  // parked bytes that are its own: those of a Grow's tails, or of a wake's earlier parts
-	grownFrom     int64  // bytes that a Grow keeps, whatever else is freed
-	shift         *shift // nil unless it is part of a sleep or a wake
+	scratchFailed bool     // in this round, it has found no place that the ledger allows
+	takesBack     int64    // parked bytes that are its own: those of a Grow's tails, or of a wake's earlier parts
+	grownFrom     int64    // bytes that a Grow keeps, whatever else is freed
+	shift         *shift   // nil unless it is part of a sleep or a wake
+	restores      *absence // the page of scratch that it is waking, or nil
 	// promise is that of an ordered allocation, which is served even if its queue
 	// or its pool has been closed since it was accepted, unless drop.go says otherwise.
 	promise *promise
@@ -134,6 +135,9 @@ func (d *demand) roomIn(c *account) int64 {
 	room := c.Room(d.pool.share(), d.owedPages())
 	if d.shift != nil && d.shift.cover != nil && !d.owedPages() { // an exact pool leaves room only to those that share no page
 		room += d.shift.cover.forOthers(d.pool)
+	}
+	if d.restores != nil {
+		room += setAsideFor(d.restores)
 	}
 	return room
 }

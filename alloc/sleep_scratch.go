@@ -41,7 +41,7 @@ func (a *Allocator) markScratch() {
 
 // releaseScratch gives back the pages that only marked scratch keeps. Its launches have finished.
 func (a *Allocator) releaseScratch(ctx context.Context) error {
-	defer a.recountScratch(anyStock)
+	defer a.recountScratch()
 	if err := a.acquire(ctx, a.ctx, a.memoryTurn); err != nil {
 		return err
 	}
@@ -51,16 +51,13 @@ func (a *Allocator) releaseScratch(ctx context.Context) error {
 	}
 	s := &a.sleep
 	for m := range a.idleLocal() {
-		asleep, place := m.Chunk == nil && !m.Finished(), len(s.absences)
+		asleep := m.Chunk == nil && !m.Finished()
 		for work := range m.Work() {
 			// A group that is asleep may have captured again, and taken pages from unfinished work.
 			asleep = asleep && (work.Done() || slices.Contains(s.scratches, scratchOf(work)) && scratchOf(work).carried().Done())
-			if isScratchWork(work) && work.Track.Source().(*stock).guarantee != nil {
-				place = 0 // it wakes before anything else can have its room
-			}
 		}
 		if asleep {
-			s.absences = slices.Insert(s.absences, place, m.BeginAbsence())
+			s.absences = append(s.absences, m.BeginAbsence())
 		}
 	}
 	err := a.releaseAbsent(func(*absence) bool { return true })
@@ -68,67 +65,6 @@ func (a *Allocator) releaseScratch(ctx context.Context) error {
 		s.forgetClosed()
 	}
 	return err
-}
-
-// recountScratch counts the chosen stocks of the marked scratch as parked only as far as their
-// memory is reserved. A guarantee's room is then set aside again.
-func (a *Allocator) recountScratch(chosen func(*stock) bool) {
-	reserved := a.reservedScratch()
-	for _, scratch := range a.sleep.scratches {
-		for _, k := range scratch.stocks {
-			if chosen(k) {
-				k.parkUpTo(reserved[k])
-			}
-		}
-	}
-	a.announceAll()
-}
-
-func anyStock(*stock) bool { return true }
-
-// parkUpTo counts up to bytes of what k has freed as parked, and the rest as asleep.
-func (k *stock) parkUpTo(bytes int64) {
-	parcels := slices.Concat(k.parked, k.asleep)
-	k.unparkAll()
-	k.asleep = nil
-	for _, p := range parcels {
-		part := min(bytes, p.bytes)
-		if bytes -= part; part > 0 {
-			k.park(p.work, part)
-		}
-		if part < p.bytes {
-			k.asleep = append(k.asleep, parcel{p.work, p.bytes - part})
-		}
-	}
-}
-
-// reservedScratch returns what each stock keeps: free blocks of chunks, and pages that hold no buffer.
-func (a *Allocator) reservedScratch() map[progress.Source]int64 {
-	bytes := map[progress.Source]int64{}
-	count := func(size int64, tickets iter.Seq[ticket]) {
-		for work := range tickets {
-			if isScratchWork(work) && !work.Done() {
-				bytes[work.Track.Source()] += size
-				return
-			}
-		}
-	}
-	for b := range a.blocks() {
-		if b.Free() && !b.Data.Segment.IsRange() {
-			count(b.Size, slices.Values([]ticket{space.PriorWork(b)}))
-		}
-	}
-	for m := range a.idleLocal() {
-		if m.Chunk == nil {
-			count(m.Size, m.Work())
-		}
-	}
-	for _, absent := range a.sleep.absences {
-		if !absent.Released {
-			count(absent.Backing.Size, absent.Work())
-		}
-	}
-	return bytes
 }
 
 func (a *Allocator) idleLocal() iter.Seq[*backing] {
@@ -168,17 +104,10 @@ func (a *Allocator) releaseClosedScratch() error {
 
 // unmarkScratch lets all graphs run again. Their pages are back.
 func (a *Allocator) unmarkScratch() {
-	a.parkScratch()
-	a.sleep.scratches = nil
-}
-
-// parkScratch counts the scratch that is asleep as parked again.
-func (a *Allocator) parkScratch() {
-	for _, scratch := range a.sleep.scratches {
-		for _, k := range scratch.stocks {
-			k.parkUpTo(maxSize)
-		}
+	for k := range a.sleep.stocks {
+		k.parkUpTo(maxSize)
 	}
+	a.sleep.scratches = nil
 }
 
 // scratchGoal is the memory behind all the scratch that is asleep.
@@ -187,7 +116,7 @@ type scratchGoal struct{ bufferGoal }
 // refresh aims at the next page. It requests no bytes, as scratch is not live.
 func (scratchGoal) refresh(t *attempt) error {
 	if absences := t.a.sleep.absences; len(absences) > 0 {
-		t.need.Size = absences[0].Backing.Size
+		t.need.Size, t.restores = absences[0].Backing.Size, absences[0]
 	}
 	return nil
 }
@@ -196,7 +125,6 @@ func (scratchGoal) accept(*attempt, *block) {}
 
 func (scratchGoal) supply(t *attempt) (*block, error) {
 	a, s := t.a, &t.a.sleep
-	a.parkScratch() // so that nobody counts on its pages, and a guarantee's may have the room that is set aside
 	for len(s.absences) > 0 {
 		absent := s.absences[0]
 		if absent.Needed() {
@@ -204,8 +132,6 @@ func (scratchGoal) supply(t *attempt) (*block, error) {
 				t.shift.cover.take(p.Addr())
 			}
 			if err := t.restore(absent); err != nil {
-				// Callbacks may need the room meanwhile. That of a guarantee is for the next try.
-				a.recountScratch(func(k *stock) bool { return k.guarantee == nil })
 				return nil, err
 			}
 		}
@@ -219,7 +145,7 @@ func (scratchGoal) supply(t *attempt) (*block, error) {
 // restore goes on from where an earlier call has failed. It needs the memory turn.
 func (t *attempt) restore(absent *absence) error {
 	a, m := t.a, absent.Backing
-	if absent.Released {
+	if t.restores = absent; absent.Released {
 		var page Page
 		err := t.grow(m.Size, anyBacking, func() error {
 			return a.memoryCall("creating a page", func() (err error) {
@@ -232,6 +158,9 @@ func (t *attempt) restore(absent *absence) error {
 		}
 		t.heap.account.Reserve(m.Size)
 		absent.Replace(page.Handle)
+		for _, k := range stocksOf(absent.Work()) {
+			k.parkUpTo(bytesOf(k.parked) + m.Size)
+		}
 	}
 	for _, p := range absent.Pages {
 		if p.Backing() != nil {

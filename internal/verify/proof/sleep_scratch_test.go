@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -83,15 +84,58 @@ func TestFailedWakeCountsOnlyTheScratchThatItKeeps(t *testing.T) {
 }
 
 func TestCallbackOfAWakeHasTheRoomOfScratchThatIsStillAsleep(t *testing.T) {
-	rig.InBubble(t, rig.Setup{Options: alloc.Options{Limit: 128 * mib, TotalLimit: 272 * mib}}, func(t *testing.T, r *rig.Rig) {
+	rig.InBubble(t, rig.Setup{Options: alloc.Options{Limit: 128 * mib, TotalLimit: 240 * mib}}, func(t *testing.T, r *rig.Rig) {
 		first, second := r.Pool(alloc.PoolOptions{}), r.Pool(alloc.PoolOptions{})
 		graphWithScratch(r, 48*mib)
 		r.Guarantee(16 * mib)
 		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
-		r.Request(alloc.Request{Queue: r.Q2, Pool: second, Size: 112 * mib})
+		r.Request(alloc.Request{Queue: r.Q2, Pool: second, Size: 96 * mib})
 		r.OnPressure(func(ctx context.Context, _ *alloc.OutOfMemoryError) bool {
 			return assert.NoError(t, second.Sleep(ctx, alloc.KeepContents))
 		})
 		assert.NoError(t, first.Wake(r.Patient()))
+	})
+}
+
+func TestGuaranteeIsNotLostWhileItsOwnScratchWakes(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		p := r.Guarantee(64 * mib)
+		all := alloc.Request{Queue: r.Q1, Pool: p, Size: 64 * mib}
+		g, err := r.Q1.BeginCapture()
+		r.OK(errors.Join(err, r.Free(r.Request(all)), g.End(), r.Sleep(r.Patient(), alloc.DropContents)))
+		r.TakeAll(r.Q2, 8*mib)
+		release := r.Stall(r.Q1)
+		r.Drop(r.Request(all))
+		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+		require.True(t, wake.Blocked())
+		assert.Empty(t, r.TakeAll(r.Q1, 8*mib))
+		release()
+		assert.NoError(t, wake.Err())
+	})
+}
+
+func TestGuaranteeIsNotLostToScratchOnSharedPagesAfterAFailedSleep(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		for range 64 {
+			graphWithScratch(r, mib/2)
+		}
+		p, mend := r.Guarantee(64*mib), r.Break(rig.ErrInjected, "FreePage")
+		require.ErrorIs(t, r.Sleep(r.Patient(), alloc.DropContents), rig.ErrInjected)
+		mend()
+		offerIdleBudget(r, p, 64*mib)
+		assert.NoError(t, rig.ErrOf(p.Alloc(r.Q2, 64*mib)))
+	})
+}
+
+func TestLivenessWakeOfScratchIsServedAsSoonAsItHasRoom(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		graphWithScratch(r, 48*mib)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		inTheWay := r.Buffer(r.Q1, 64*mib)
+		r.Stall(r.Q2)
+		r.Drop(r.Take(r.Q2, 64*mib))
+		wake, start := rig.Start(func() error { return r.Wake(r.Patient()) }), time.Now()
+		r.OK(errors.Join(r.Free(inTheWay), wake.Err()))
+		assert.Zero(t, time.Since(start))
 	})
 }
