@@ -66,6 +66,10 @@ func (q *Queue) orderAfterPeer(ctx context.Context, work ticket) error {
 			return nil
 		}
 		return peer.serveGuest(ctx, func(ctx context.Context) error {
+			// Nothing else need ever poll it, and it would keep a record of every wait.
+			if m := from.marks.covering(work.Number); m != nil && !m.waiters.Empty() {
+				_ = from.poll() // the wait does not depend on it
+			}
 			m, err := from.pinToWait(q.a.ctx, work.Number, captured)
 			if m == nil {
 				return err

@@ -68,6 +68,7 @@ func (a *Allocator) AllocOrdered(r Request, o Order) (Buffer, error) {
 	}
 	accept := func() error {
 		d.forCallback = a.inCallback() // the worker could not tell
+		a.arrivals++
 		p.arrival = a.arrivals
 		return d.pool.expect(p)
 	}

@@ -283,7 +283,7 @@ func (t *attempt) stageLess() (bool, error) {
 }
 
 // crowdedOut reports whether an ordered allocation can never fit beside the staging of the transfers
-// that wait for it: those on its buffer, and the later ones of its queue.
+// that wait for it: those that come later on its queue, or are on its buffer or a later one of that queue.
 func (t *attempt) crowdedOut() bool {
 	a, host := t.a, &t.a.accounts[hostAccount]
 	room := a.total.Capacity - t.leastMemory()
@@ -318,7 +318,8 @@ func (t *attempt) crowdedOut() bool {
 // holdsUp reports whether b is a piece that is kept by a transfer which waits for p.
 func (p *promise) holdsUp(b *block) bool {
 	x := ownerOf(b).extra
-	return isStaging(b) && (isLive(b) || x.parked) && (x.awaits == p || ownQueueOf(b) == p.queue && x.arrival > p.arrival)
+	return isStaging(b) && (isLive(b) || x.parked) && (ownQueueOf(b) == p.queue && x.arrival > p.arrival ||
+		x.awaits != nil && x.awaits.queue == p.queue && x.awaits.arrival >= p.arrival)
 }
 
 // awaitsStaging reports whether a piece should wait for its queue to send earlier

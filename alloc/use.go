@@ -10,10 +10,11 @@ import (
 // Use declares that q works on buf too, so that a free waits for q as well.
 // Call it before queueing that work. q may belong to another allocator.
 //
-// Use orders q after the work of the memory's earlier owners. It does not order
-// q after work on buf itself: that takes an [Event] or a [Timeline]. While q is
-// being captured, Use orders only the graph; see [Graph.DeclareBranch] too. Even then q
-// stays named, so a later free waits for q, or for the graph that q is capturing by then.
+// Use orders q after the work of the memory's earlier owners, and with it any work
+// that q is holding back. It does not order q after work on buf itself: that takes an
+// [Event] or a [Timeline]. While q is being captured, Use orders only the graph; see
+// [Graph.DeclareBranch] too. Even then q stays named, so a later free waits for q, or
+// for the graph that q is capturing by then.
 func (a *Allocator) Use(q *Queue, buf Buffer) error {
 	if buf.block == nil {
 		return nil

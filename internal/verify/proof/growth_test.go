@@ -116,6 +116,19 @@ func TestScaleSteadyLoopsKeepNothing(t *testing.T) {
 	}
 }
 
+func TestScalePeersWaitsForALastingEventKeepNothing(t *testing.T) {
+	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		peer := r.Peer()
+		loaded, err := r.Q1.Record()
+		r.OK(err)
+		r.Sim.FinishAll()
+		bounded(peer, sized(1500, 1500, 300_000), func(int) {
+			q := peer.Queue()
+			check(t, errors.Join(q.Wait(loaded), q.Synchronize(t.Context()), q.Close()))
+		})
+	})
+}
+
 func TestScaleRepeatedSleepOfOpenGraphsKeepsNothing(t *testing.T) {
 	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
 		for range 20 {

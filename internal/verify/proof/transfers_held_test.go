@@ -142,3 +142,14 @@ func TestLivenessOrderedAllocationIsRefusedIfALoweredLimitHasNoRoomBesideADownlo
 		assert.ErrorIs(t, download.Err(), alloc.ErrOutOfMemory)
 	})
 }
+
+func TestLivenessOrderedAllocationDoesNotWaitForAnUploadToALaterBufferOfItsQueue(t *testing.T) {
+	rig.EachSim(t, rig.Setup{Options: alloc.Options{TotalLimit: 64 * mib}}, func(t *testing.T, r *rig.Rig) {
+		gate, stored := r.NewTimeline(), r.NewTimeline()
+		first, err := r.AllocOrdered(alloc.Request{Queue: r.Q1, Size: 56 * mib, Wait: true}, after(gate.At(1)))
+		r.OK(errors.Join(err, r.FreeOrdered(r.Q1, first, alloc.Order{})))
+		second, err := r.AllocOrdered(alloc.Request{Queue: r.Q1, Size: 12 * mib}, alloc.Order{Signal: []alloc.Point{stored.At(1)}})
+		r.OK(errors.Join(err, r.Q2.WaitFor(stored.At(1)), r.Q2.Upload(r.Patient(), second, make([]byte, 12*mib)), gate.Signal(1)))
+		assert.ErrorIs(t, stored.Wait(r.Patient(), 1), alloc.ErrOutOfMemory)
+	})
+}

@@ -122,6 +122,7 @@ var mutations = []mutation{
 	{"scratch that sleeps in a chunk passes for room", named + "SleepsInAChunk", "alloc/sleep_parked.go", "b.Free() && !b.Data.Segment.IsRange()", "b == nil"},
 	{"a failed wake counts scratch that the driver has", named + "FailedWakeCounts", "alloc/sleep_parked.go", "\t\tif !absent.Released {\n\t\t\tcount", "\t\tif true {\n\t\t\tcount"},
 	{"a failed wake leaves all scratch parked", model, "alloc/sleep_parked.go", "k.parkUpTo(reserved[k])", "k.parkUpTo(min(reserved[k], 1) * maxSize)"},
+	{"a finished event keeps every peer's wait", named + "LastingEvent", "alloc/order.go", "m != nil && !m.waiters.Empty()", "m != nil && false"},
 	{"a download's event passes for being ahead of an allocation", model, "alloc/staging.go", "!p.arrived.recorded()", "p.held != nil"},
 	{"live staging passes for room under a lowered limit", named + "LoweredLimitHasNoRoom", "alloc/staging.go", "live+t.requested > host.Most()", "live < 0"},
 	{"a wake returns before its copies end", model, "alloc/wake.go", "cmp.Or(s.finishCopies(), err)", "cmp.Or(err)"},
