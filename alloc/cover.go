@@ -1,15 +1,22 @@
 package alloc
 
-import "github.com/gpumem/gpumem/internal/core/space"
+import (
+	"maps"
+
+	"github.com/gpumem/gpumem/internal/core/ledger"
+	"github.com/gpumem/gpumem/internal/core/space"
+)
 
 // A cover keeps a wake from counting a page twice: once as reserved, and once in what
-// is set aside for the buffers of guaranteed pools that are about to wake on it.
+// is set aside for the buffers and the scratch of guaranteed pools that are about to wake on it.
 type cover struct {
 	// ahead has their bytes on the pages that the wake has yet to take, by address.
 	ahead map[uint64][]napBytes
 	// taken has those on the other pages, and byNap the same for each buffer that has yet to wake.
-	taken map[*Pool]int64
+	taken map[*ledger.Pool]int64
 	byNap map[*nap]int64
+	// scratch is that on the page which the wake is finding room for.
+	scratch shares
 }
 
 type napBytes struct {
@@ -18,7 +25,7 @@ type napBytes struct {
 }
 
 func newCover(naps []*nap) *cover {
-	c := &cover{ahead: map[uint64][]napBytes{}, taken: map[*Pool]int64{}, byNap: map[*nap]int64{}}
+	c := &cover{ahead: map[uint64][]napBytes{}, taken: map[*ledger.Pool]int64{}, byNap: map[*nap]int64{}}
 	for _, n := range naps {
 		p, s := poolOf(n.block), n.block.Data.Segment
 		if !n.uncounted || !p.share().Guaranteed() {
@@ -68,7 +75,7 @@ func (c *cover) takePart(b *block, p part) {
 func (c *cover) credit(n *nap, bytes int64) {
 	if _, asleep := c.byNap[n]; asleep {
 		c.byNap[n] += bytes
-		c.taken[poolOf(n.block)] += bytes
+		c.taken[poolOf(n.block).share()] += bytes
 	}
 }
 
@@ -79,10 +86,14 @@ func (c *cover) drop(n *nap) {
 }
 
 // forOthers returns the bytes that a request in own, which may be nil, need not leave to other pools.
-func (c *cover) forOthers(own *Pool) (bytes int64) {
-	for p, taken := range c.taken {
-		if p != own {
-			bytes += min(taken, p.counts.SetAside())
+func (c *cover) forOthers(own *ledger.Pool) (bytes int64) {
+	covered := maps.Clone(c.taken)
+	for k, share := range c.scratch {
+		covered[k.guarantee] += min(share, bytesOf(k.asleep))
+	}
+	for p, taken := range covered {
+		if p != own && p != nil {
+			bytes += min(taken, p.SetAside())
 		}
 	}
 	return bytes

@@ -28,11 +28,10 @@ type demand struct {
 	// mayBeScratch lets a capture serve it from its scratch; then stock is not nil.
 	mayBeScratch  bool
 	stock         *stock
-	scratchFailed bool     // in this round, it has found no place that the ledger allows
-	takesBack     int64    // parked bytes that are its own: those of a Grow's tails, or of a wake's earlier parts
-	grownFrom     int64    // bytes that a Grow keeps, whatever else is freed
-	shift         *shift   // nil unless it is part of a sleep or a wake
-	restores      *absence // the page of scratch that it is waking, or nil
+	scratchFailed bool   // in this round, it has found no place that the ledger allows
+	takesBack     int64  // parked bytes that are its own: those of a Grow's tails, or of a wake's earlier parts
+	grownFrom     int64  // bytes that a Grow keeps, whatever else is freed
+	shift         *shift // nil unless it is part of a sleep or a wake
 	// promise is that of an ordered allocation, which is served even if its queue
 	// or its pool has been closed since it was accepted, unless drop.go says otherwise.
 	promise *promise
@@ -132,14 +131,20 @@ func (d *demand) roomIn(c *account) int64 {
 	if d.guarantee {
 		return c.Unclaimed()
 	}
-	room := c.Room(d.pool.share(), d.owedPages())
-	if d.shift != nil && d.shift.cover != nil && !d.owedPages() { // an exact pool leaves room only to those that share no page
-		room += d.shift.cover.forOthers(d.pool)
+	return c.Room(d.pool.share(), d.owedPages()) + d.covered()
+}
+
+// ownRoom is room without regard to the total, and as if d's pool were owed all its pages.
+func (d *demand) ownRoom() int64 {
+	return d.heap.account.OwnRoom(d.pool.share(), d.wholePages()) + d.covered()
+}
+
+// covered returns the bytes that are set aside for others, but that the pages of d's wake provide.
+func (d *demand) covered() int64 {
+	if d.shift == nil || d.shift.cover == nil || d.owedPages() { // an exact pool leaves room only to those that share no page
+		return 0
 	}
-	if d.restores != nil {
-		room += setAsideFor(d.restores)
-	}
-	return room
+	return d.shift.cover.forOthers(d.pool.share())
 }
 
 // tightest returns the account whose limit leaves d the least room: its own or the total.

@@ -52,7 +52,7 @@ func (t *attempt) canAwait(work ticket) bool {
 // helpers returns the account whose freed memory could make room for the request.
 func (t *attempt) helpers() *account {
 	own, total, device := t.heap.account, &t.a.total, &t.a.accounts[deviceAccount]
-	room, ownRoom := t.roomIn(total), own.OwnRoom(t.pool.share(), t.wholePages())
+	room, ownRoom := t.roomIn(total), t.ownRoom()
 	wanted, othersHelp := t.need.Padded()+t.heap.PageSize, false
 	switch {
 	case device.Frozen():
@@ -160,7 +160,7 @@ func (t *attempt) mayBeServed(o *space.Outlook[owner]) bool {
 	room += finished + gain
 	if helpers != c { // other kinds give no room under this account's capacity
 		ownFinished, ownGain := c.idleSoon(o)
-		room = min(room, c.OwnRoom(t.pool.share(), t.wholePages())+ownFinished+ownGain)
+		room = min(room, t.ownRoom()+ownFinished+ownGain)
 	}
 	least, sharesPages := t.need.Padded(), t.heap.PageSize != 0 && t.heap.Layout == space.Shared
 	if sharesPages { // it may begin and end on pages that live buffers keep, and aligning it costs only addresses

@@ -1,10 +1,8 @@
 package alloc
 
 import (
-	"iter"
 	"slices"
 
-	"github.com/gpumem/gpumem/internal/core/ledger"
 	"github.com/gpumem/gpumem/internal/core/space"
 )
 
@@ -22,45 +20,82 @@ func (s *sleepState) stocks(yield func(*stock) bool) {
 	}
 }
 
-// stocksOf returns the stocks that have unfinished work among the tickets.
-func stocksOf(tickets iter.Seq[ticket]) (stocks []*stock) {
-	for work := range tickets {
-		if isScratchWork(work) && !work.Done() {
-			if k := work.Track.Source().(*stock); !slices.Contains(stocks, k) {
-				stocks = append(stocks, k)
+// shares are the bytes of some memory that each stock keeps.
+type shares map[*stock]int64
+
+// stockOf returns the stock that work is an unfinished ticket of, or nil.
+func stockOf(work ticket) *stock {
+	if work.Done() {
+		return nil
+	}
+	k, _ := work.Track.Source().(*stock)
+	return k
+}
+
+// scratchShares divides each backing among the stocks that have free blocks on it. The
+// rest of an idle page goes to one of those that keep it.
+func (a *Allocator) scratchShares() map[*backing]shares {
+	all, divided := map[*backing]shares{}, map[*backing]int64{}
+	add := func(m *backing, k *stock, bytes int64) {
+		if all[m] == nil {
+			all[m] = shares{}
+		}
+		all[m][k] += bytes
+		divided[m] += bytes
+	}
+	for b := range a.blocks() {
+		if k := stockOf(space.PriorWork(b)); k != nil && b.Free() {
+			for p, bytes := range space.BytesByPage(b) {
+				if p.Counts() {
+					add(p.Backing(), k, bytes)
+				}
 			}
 		}
 	}
-	return stocks
+	for m := range a.idleLocal() {
+		for work := range m.Work() {
+			if k := stockOf(work); k != nil && m.Chunk == nil {
+				add(m, k, m.Size-divided[m])
+			}
+		}
+	}
+	return all
 }
 
 // recountScratch follows the release of sleeping scratch, whether or not that has succeeded.
 func (a *Allocator) recountScratch() {
-	reserved := map[*stock]int64{}
-	count := func(size int64, tickets iter.Seq[ticket]) {
-		for _, k := range stocksOf(tickets) {
-			reserved[k] += size
-		}
+	if len(a.sleep.scratches) == 0 {
+		return
 	}
-	for b := range a.blocks() {
-		if b.Free() && !b.Data.Segment.IsRange() {
-			count(b.Size, slices.Values([]ticket{space.PriorWork(b)}))
-		}
-	}
-	for m := range a.idleLocal() {
-		if m.Chunk == nil {
-			count(m.Size, m.Work())
-		}
-	}
+	all, reserved := a.scratchShares(), shares{}
 	for _, absent := range a.sleep.absences {
 		if !absent.Released {
-			count(absent.Backing.Size, absent.Work())
+			all[absent.Backing] = absent.shares
+		}
+	}
+	for _, on := range all {
+		for k, bytes := range on {
+			reserved[k] += bytes
 		}
 	}
 	for k := range a.sleep.stocks {
 		k.parkUpTo(reserved[k])
 	}
 	a.announceAll()
+}
+
+// park counts the shares as parked, as far as their stocks have bytes that are asleep.
+func (s shares) park() (undo func()) {
+	added := shares{}
+	for k, bytes := range s {
+		added[k] = min(bytes, bytesOf(k.asleep))
+		k.parkUpTo(bytesOf(k.parked) + added[k])
+	}
+	return func() {
+		for k, bytes := range added {
+			k.parkUpTo(max(0, bytesOf(k.parked)-bytes))
+		}
+	}
 }
 
 // parkUpTo counts up to bytes of what k has freed as parked, and the rest as asleep.
@@ -84,18 +119,4 @@ func bytesOf(parcels []parcel) (bytes int64) {
 		bytes += p.bytes
 	}
 	return bytes
-}
-
-// setAsideFor returns the room of guarantees that an absent page may have, as it holds their scratch.
-func setAsideFor(absent *absence) (room int64) {
-	asleep := map[*ledger.Pool]int64{}
-	for _, k := range stocksOf(absent.Work()) {
-		if k.guarantee.Guaranteed() {
-			asleep[k.guarantee] += bytesOf(k.asleep)
-		}
-	}
-	for p, bytes := range asleep {
-		room += min(bytes, p.SetAside())
-	}
-	return min(room, absent.Backing.Size)
 }

@@ -14,7 +14,10 @@ import (
 // addresses. So it sleeps page by page, and wakes with the very same mappings. It
 // has no contents to keep.
 
-type absence = space.Absence[owner]
+type absence struct {
+	*space.Absence[owner]
+	shares shares
+}
 
 // scratchOf returns the scratch that work is a ticket of, or nil.
 func scratchOf(work ticket) *scratch {
@@ -49,7 +52,7 @@ func (a *Allocator) releaseScratch(ctx context.Context) error {
 	if a.captures > 0 {
 		return nil
 	}
-	s := &a.sleep
+	s, shares := &a.sleep, a.scratchShares()
 	for m := range a.idleLocal() {
 		asleep := m.Chunk == nil && !m.Finished()
 		for work := range m.Work() {
@@ -57,7 +60,7 @@ func (a *Allocator) releaseScratch(ctx context.Context) error {
 			asleep = asleep && (work.Done() || slices.Contains(s.scratches, scratchOf(work)) && scratchOf(work).carried().Done())
 		}
 		if asleep {
-			s.absences = append(s.absences, m.BeginAbsence())
+			s.absences = append(s.absences, &absence{m.BeginAbsence(), shares[m]})
 		}
 	}
 	err := a.releaseAbsent(func(*absence) bool { return true })
@@ -116,7 +119,7 @@ type scratchGoal struct{ bufferGoal }
 // refresh aims at the next page. It requests no bytes, as scratch is not live.
 func (scratchGoal) refresh(t *attempt) error {
 	if absences := t.a.sleep.absences; len(absences) > 0 {
-		t.need.Size, t.restores = absences[0].Backing.Size, absences[0]
+		t.need.Size = absences[0].Backing.Size
 	}
 	return nil
 }
@@ -145,21 +148,10 @@ func (scratchGoal) supply(t *attempt) (*block, error) {
 // restore goes on from where an earlier call has failed. It needs the memory turn.
 func (t *attempt) restore(absent *absence) error {
 	a, m := t.a, absent.Backing
-	if t.restores = absent; absent.Released {
-		var page Page
-		err := t.grow(m.Size, anyBacking, func() error {
-			return a.memoryCall("creating a page", func() (err error) {
-				page, err = a.mapper.NewPage(m.Size)
-				return err
-			})
-		})
-		if err != nil {
+	if absent.Released {
+		t.shift.cover.scratch = absent.shares
+		if err := t.grow(m.Size, anyBacking, func() error { return t.replace(absent) }); err != nil {
 			return err
-		}
-		t.heap.account.Reserve(m.Size)
-		absent.Replace(page.Handle)
-		for _, k := range stocksOf(absent.Work()) {
-			k.parkUpTo(bytesOf(k.parked) + m.Size)
 		}
 	}
 	for _, p := range absent.Pages {
@@ -175,6 +167,29 @@ func (t *attempt) restore(absent *absence) error {
 	return nil
 }
 
+// replace takes a new page for absent. It parks the scratch first, as others look for room meanwhile.
+func (t *attempt) replace(absent *absence) error {
+	a, c, size := t.a, t.shift.cover, absent.Backing.Size
+	if size > t.room() { // a guarantee may have freed something while the headroom was read
+		return errOverLimit
+	}
+	undo := absent.shares.park()
+	c.scratch = nil
+	var page Page
+	err := a.memoryCall("creating a page", func() (err error) {
+		page, err = a.mapper.NewPage(size)
+		return err
+	})
+	if err != nil {
+		undo()
+		c.scratch = absent.shares
+		return err
+	}
+	t.heap.account.Reserve(size)
+	absent.Replace(page.Handle)
+	return nil
+}
+
 func (s *shift) restoreScratch(ctx context.Context) error {
 	a := s.a
 	if len(a.sleep.absences) == 0 {
@@ -186,6 +201,7 @@ func (s *shift) restoreScratch(ctx context.Context) error {
 	d := demand{queue: s.queue, nested: true, shift: s}
 	d.aim(a.heap(DeviceLocal, private), 0, unit)
 	_, err := a.obtain(ctx, &d, scratchGoal{})
+	s.cover.scratch = nil // if that page was no longer needed
 	return err
 }
 

@@ -33,6 +33,17 @@ func (s *Segment[O]) pagesBetween(from, to int64) []*Page[O] {
 	return s.pages[s.pageAt(from) : s.pageAt(to-1)+1]
 }
 
+// BytesByPage yields the pages that b overlaps, each with the bytes that b has on it.
+func BytesByPage[O any](b *Block[O]) iter.Seq2[*Page[O], int64] {
+	return func(yield func(*Page[O], int64) bool) {
+		for _, p := range b.Data.Segment.pagesOf(b) {
+			if !yield(p, min(p.end(), b.Offset+b.Size)-max(p.start(), b.Offset)) {
+				return
+			}
+		}
+	}
+}
+
 // Withdraw takes b off its pages from held bytes on, which is 0 or the edge of a
 // page. All work on those bytes has finished.
 func (h *Heap[O]) Withdraw(b *Block[O], held int64) {
@@ -135,28 +146,14 @@ func (a *Absence[O]) Replace(handle uintptr) {
 // Mapped records that the page is mapped at p again.
 func (a *Absence[O]) Mapped(p *Page[O]) { a.Backing.attach(p) }
 
-// Work yields the tickets of those takers. Some may have ended.
-func (a *Absence[O]) Work() iter.Seq[progress.Ticket] {
-	return func(yield func(progress.Ticket) bool) {
-		for _, p := range a.Pages {
-			for _, work := range p.tickets {
-				if !yield(work) {
-					return
-				}
-			}
-		}
-		yield(a.Backing.inherited)
-	}
-}
-
-// Needed reports whether their work is still unfinished.
+// Needed reports whether the work of those takers is still unfinished.
 func (a *Absence[O]) Needed() bool {
-	for work := range a.Work() {
-		if !work.Done() {
+	for _, p := range a.Pages {
+		if !p.tickets.Done() {
 			return true
 		}
 	}
-	return false
+	return !a.Backing.inherited.Done()
 }
 
 // End makes the page idle again, unless it is released. If it is needed, it must

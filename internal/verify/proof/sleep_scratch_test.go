@@ -10,13 +10,21 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/gpumem/gpumem/alloc"
+	"github.com/gpumem/gpumem/alloc/alloctest"
 	"github.com/gpumem/gpumem/internal/verify/rig"
 )
 
-func graphWithScratch(r *rig.Rig, size int64) {
+func graphWithScratch(r *rig.Rig, size int64) { graphWithScratchOf(r, nil, size) }
+
+// graphWithScratchOf captures a graph whose scratch is a buffer of each size, from p.
+func graphWithScratchOf(r *rig.Rig, p *alloc.Pool, sizes ...int64) {
 	g, err := r.Q1.BeginCapture()
 	r.OK(err)
-	r.Drop(r.Take(r.Q1, size))
+	var buffers []alloc.Buffer
+	for _, size := range sizes {
+		buffers = append(buffers, r.Request(alloc.Request{Queue: r.Q1, Pool: p, Size: size}))
+	}
+	r.Drop(buffers...)
 	r.OK(g.End())
 }
 
@@ -100,12 +108,11 @@ func TestCallbackOfAWakeHasTheRoomOfScratchThatIsStillAsleep(t *testing.T) {
 func TestGuaranteeIsNotLostWhileItsOwnScratchWakes(t *testing.T) {
 	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
 		p := r.Guarantee(64 * mib)
-		all := alloc.Request{Queue: r.Q1, Pool: p, Size: 64 * mib}
-		g, err := r.Q1.BeginCapture()
-		r.OK(errors.Join(err, r.Free(r.Request(all)), g.End(), r.Sleep(r.Patient(), alloc.DropContents)))
+		graphWithScratchOf(r, p, 64*mib)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
 		r.TakeAll(r.Q2, 8*mib)
 		release := r.Stall(r.Q1)
-		r.Drop(r.Request(all))
+		r.Drop(r.Request(alloc.Request{Queue: r.Q1, Pool: p, Size: 64 * mib}))
 		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
 		require.True(t, wake.Blocked())
 		assert.Empty(t, r.TakeAll(r.Q1, 8*mib))
@@ -137,5 +144,78 @@ func TestLivenessWakeOfScratchIsServedAsSoonAsItHasRoom(t *testing.T) {
 		wake, start := rig.Start(func() error { return r.Wake(r.Patient()) }), time.Now()
 		r.OK(errors.Join(r.Free(inTheWay), wake.Err()))
 		assert.Zero(t, time.Since(start))
+	})
+}
+
+func TestLimitHoldsWhenTheScratchAndTheBuffersOfAGuaranteeWakeOnOnePage(t *testing.T) {
+	rig.InBubble(t, rig.Limited(129*mib), func(t *testing.T, r *rig.Rig) {
+		p := r.Guarantee(16 * mib)
+		for range 3 {
+			r.Request(alloc.Request{Queue: r.Q1, Pool: p, Size: mib})
+			graphWithScratchOf(r, p, mib)
+		}
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		r.Request(alloc.Request{Queue: r.Q1, Pool: p, Size: 12 * mib})
+		r.TakeAll(r.Q2, 2*mib)
+		require.ErrorIs(t, r.Wake(r.Patient()), alloc.ErrOutOfMemory)
+		assert.LessOrEqual(t, r.Stats().Device.PeakReserved, int64(129*mib))
+	})
+}
+
+func TestGuaranteeIsNotLostWhileAPageOfScratchIsCreated(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		graphWithScratch(r, 2*mib)
+		all := alloc.Request{Queue: r.Q2, Pool: r.Guarantee(64 * mib), Size: 64 * mib}
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		r.Take(r.Q2, 62*mib)
+		own, proceed := r.Request(all), r.BlockNext("NewPage")
+		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+		r.Drop(own)
+		other := rig.Begin(func() (alloc.Buffer, error) { return r.Alloc(r.Q2, 2*mib) })
+		proceed()
+		assert.ErrorIs(t, other.Err(), alloc.ErrOutOfMemory)
+		assert.NoError(t, errors.Join(wake.Err(), rig.ErrOf(r.AllocWith(r.Patient(), all))))
+	})
+}
+
+func TestLivenessPageThatSleepingGraphsShareCountsOnce(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		neighbour := r.Buffer(r.Q2, 256)
+		for range 32 {
+			graphWithScratchOf(r, nil, 256, 2*mib)
+		}
+		r.OK(errors.Join(r.Q2.BeginBatch(nil), r.Free(neighbour), r.Sleep(r.Patient(), alloc.DropContents), r.Q2.EndBatch()))
+		r.Guarantee(16 * mib)
+		assert.NoError(t, rig.ErrOf(r.Alloc(r.Q1, 110*mib)))
+	})
+}
+
+func TestGuaranteeIsNotLostToScratchOnPagesThatStayInUse(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		q := r.Queue()
+		var neighbours []alloc.Buffer
+		for range 16 {
+			neighbours = append(neighbours, r.Buffer(q, mib))
+			graphWithScratch(r, mib)
+		}
+		p := r.Guarantee(64 * mib)
+		release, err := q.Hold()
+		defer release()
+		r.Drop(neighbours...)
+		r.OK(errors.Join(err, r.Sleep(r.Patient(), alloc.DropContents)))
+		offerIdleBudget(r, p, 64*mib)
+		assert.NoError(t, rig.ErrOf(p.Alloc(r.Q2, 64*mib)))
+	})
+}
+
+func TestLivenessWakeOfScratchWaitsForTheFreesOfAnotherKind(t *testing.T) {
+	rig.InBubble(t, rig.Setup{Options: alloc.Options{Limit: 128 * mib, TotalLimit: 159 * mib}}, func(t *testing.T, r *rig.Rig) {
+		graphWithScratchOf(r, r.Guarantee(mib), mib)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		r.Take(r.Q1, 126*mib)
+		host := r.Request(alloc.Request{Queue: r.Q2, Kind: alloc.HostVisible, Whole: true, Size: 32 * mib})
+		r.Kernel(r.Q2, host, alloctest.Write, 0)
+		r.Drop(host)
+		assert.NoError(t, r.Wake(r.Patient()))
 	})
 }

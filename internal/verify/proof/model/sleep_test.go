@@ -284,15 +284,18 @@ func (m *machine) whileAsleep(asleep []*buffer, all bool, steps int) {
 // checkAllAsleep checks that nothing is mapped, and that memory which is gone takes no room.
 func (m *machine) checkAllAsleep() {
 	m.seen[sleptGraphs] += int64(len(m.graphs))
-	if m.noteFaults() || m.parks() || m.peer != nil {
+	if m.noteFaults() || m.peer != nil {
 		return
 	}
 	held := m.dev.Stats()
-	if held.Mappings > 0 {
+	if held.Mappings > 0 && !m.parks() {
 		m.failf("a sleeping allocator has %+v", held)
 	}
 	_, err := m.a.Alloc(nil, m.Capacity+1)
 	oom, ok := errors.AsType[*alloc.OutOfMemoryError](err)
+	if ok && oom.Parked > oom.Reserved-oom.Live {
+		m.failf("more is parked than is idle: %v", err)
+	}
 	if !m.refused(err) || ok && !oom.Total && held.Held == 0 && (oom.Parked != 0 || oom.SetAside != m.guaranteed()) {
 		m.failf("all is asleep with %d bytes guaranteed, but a request for too much got %v", m.guaranteed(), err)
 	}
