@@ -46,14 +46,15 @@ type Allocator struct {
 	mapping    mappingScratch
 	evicted    []*backing // on their way back to the driver, under the turn
 
-	queues   queueSet
-	mirrors  map[*Queue]*mirror
-	retiring retiringSet
-	captures int // in progress
-	graphs   map[*Graph]struct{}
-	pools    map[*Pool]struct{}
-	sleep    sleepState
-	shedding bool // see shed
+	queues      queueSet
+	mirrors     map[*Queue]*mirror
+	mirrorsKept int // by the last sweep
+	retiring    retiringSet
+	captures    int // in progress
+	graphs      map[*Graph]struct{}
+	pools       map[*Pool]struct{}
+	sleep       sleepState
+	shedding    bool // see shed
 
 	onPressure []*pressureFunc // replaced, never changed in place
 

@@ -67,6 +67,21 @@ func (a *Allocator) mirrorUpTo(q *Queue, holds uint64) *mirror {
 	return m
 }
 
+// sweepMirrors ends the mirrors of queues that are closed and have finished, each time that there
+// are twice as many. Nothing else looks at them for as long as all requests are warm.
+func (a *Allocator) sweepMirrors() {
+	if len(a.mirrors) < 2*a.mirrorsKept+manyQueues || a.err != nil {
+		return
+	}
+	for q, m := range a.mirrors {
+		if q.dead.Load() {
+			m.cut()
+			m.advance(m.track.Named())
+		}
+	}
+	a.mirrorsKept = len(a.mirrors)
+}
+
 // mirrored returns a ticket for exactly the given work of a peer, on a mirror of its own.
 func (a *Allocator) mirrored(work ticket) ticket {
 	m := &mirror{a: a, queue: queueOf(work)}

@@ -53,7 +53,7 @@ func (t *attempt) useOrder() (bool, error) {
 // growForManyQueues takes memory for a small block without polling, if many queues
 // each keep about one. Polling would take those from them, again and again.
 func (t *attempt) growForManyQueues() (bool, error) {
-	busy := int64(len(t.a.book.Pending()))
+	busy := int64(min(len(t.a.book.Pending()), len(t.a.queues.all))) // mirrors keep no blocks for themselves
 	if t.heap.role != smallBlocks || t.a.opts.Frugal || !t.heap.Ordered || busy < manyQueues || t.heap.Reserved() >= 2*busy*t.need.Size {
 		return false, nil
 	}

@@ -65,6 +65,9 @@ func (q *Queue) destroy() error {
 	marks := slices.Concat(q.marks.recorded, q.marks.spare, q.marks.lent)
 	q.marks, q.sealed = markSet{}, true
 	q.dead.Store(true)
+	// Its tickets point to earlier queues, which would keep those before them in turn.
+	q.taker.ForgetOrder()
+	q.peerWait, q.stalled, q.backlog.owed = ticket{}, ticket{}, nil
 	var errs []error
 	for _, m := range marks {
 		errs = append(errs, a.call("closing an event", m.native.Close))

@@ -43,6 +43,9 @@ func (q *Queue) declareUse(buf Buffer) (prior ticket, err error) {
 	}
 	a, capture := buf.allocator(), q.settledCapture()
 	err = q.a.visit(a, func() error {
+		if q.a != a {
+			a.sweepMirrors()
+		}
 		b, err := q.checkUse(buf, capture)
 		switch {
 		case err != nil:

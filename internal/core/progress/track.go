@@ -143,6 +143,9 @@ func (t *Track) OrderAfter(ticket Ticket) {
 	t.after.Add(ticket)
 }
 
+// ForgetOrder drops what OrderAfter has recorded, for a track that will have no more work.
+func (t *Track) ForgetOrder() { t.after = nil }
+
 // After returns the tickets that OrderAfter has recorded. Some may have ended.
 func (t *Track) After() Tickets { return t.after }
 

@@ -31,6 +31,18 @@ var loops = map[string]func(r, peer *rig.Rig, kept alloc.Buffer) error{
 		q, buf := peer.Queue(), r.Buffer(r.Q1, 256*kib)
 		return errors.Join(q.Fill(buf, 1), r.Free(buf), q.Close())
 	},
+	"peer's queue named in Use of a small buffer": func(r, peer *rig.Rig, _ alloc.Buffer) error {
+		q, buf := peer.Queue(), r.Buffer(r.Q1, 256)
+		return errors.Join(q.Fill(buf, 1), r.Free(buf), q.Close())
+	},
+	"peer's queue named in Use of a cancelled buffer": func(r, peer *rig.Rig, _ alloc.Buffer) error {
+		q, gate := peer.Queue(), r.NewTimeline()
+		buf, err := r.AllocOrdered(alloc.Request{Queue: r.Q1, Size: kib}, after(gate.At(1)))
+		err = errors.Join(err, r.Use(q, buf), r.Free(buf))
+		gate.Fail(rig.ErrInjected)
+		assert.ErrorIs(r.T, r.Q1.Synchronize(r.T.Context()), rig.ErrInjected)
+		return errors.Join(err, q.Close())
+	},
 	"queue that uses a lasting buffer": func(r, _ *rig.Rig, kept alloc.Buffer) error {
 		q := r.Queue()
 		return errors.Join(r.Use(q, kept), q.Close())
@@ -126,6 +138,40 @@ func TestScalePeersWaitsForALastingEventKeepNothing(t *testing.T) {
 			q := peer.Queue()
 			check(t, errors.Join(q.Wait(loaded), q.Synchronize(t.Context()), q.Close()))
 		})
+	})
+}
+
+func TestScaleQueuesThatEachWaitForTheLastKeepNothing(t *testing.T) {
+	for _, across := range []bool{false, true} {
+		rig.InBubble(t, rig.Setup{Sim: alloctest.SimOptions{Lag: 2}}, func(t *testing.T, r *rig.Rig) {
+			sides, last := [2]*rig.Rig{r, r}, r.Queue()
+			if across {
+				sides[0] = rig.Simulated(t, rig.Setup{Sim: alloctest.SimOptions{Lag: 2, Peer: r.Sim}})
+			}
+			bounded(r, 900, func(i int) { // the simulated device itself keeps a little for each link
+				q := sides[i%2].Queue()
+				check(t, errors.Join(relay(last, q), last.Close()))
+				sides[0].Sim.Tick()
+				sides[1].Sim.Tick()
+				last = q
+			})
+			r.OK(last.Close())
+		})
+	}
+}
+
+func TestScaleManyPeerQueuesGiveTheirBuffersBackOnceTheyHaveFinished(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		peer := r.Peer()
+		for i := range 1000 {
+			q, buf := peer.Queue(), r.Buffer(r.Q1, 64*kib)
+			r.OK(errors.Join(q.Fill(buf, 1), r.Free(buf)))
+			if i < 500 {
+				r.OK(q.Synchronize(t.Context()))
+			} else if i == 500 {
+				assert.LessOrEqual(t, r.Reserved(), int64(4*mib))
+			}
+		}
 	})
 }
 

@@ -135,7 +135,7 @@ func (m *machine) endWithTransferBehindWaiter() bool {
 	if m.Options.Debug != 0 || m.Options.TotalLimit != 0 || m.mixesKinds() {
 		return false
 	}
-	q, limit := m.queues[0].Queue, m.Options.HostLimit
+	q, limit := m.queues[0].Queue, m.Options.HostLimit&^(unit-1)
 	r := alloc.Request{Queue: m.scout, Size: limit, Kind: alloc.HostVisible, Whole: m.oneIn(2)}
 	if !r.Whole { // all will share the chunk that this leaves
 		m.must(m.a.Free(insistOn(m, func() (alloc.Buffer, error) { return m.a.AllocWith(m.ctx, r) })))
