@@ -126,7 +126,7 @@ func (a *Allocator) Shutdown(ctx context.Context) error {
 			return cmp.Or(ctx.Err(), err)
 		}
 	}
-	end.finished = true
+	end.finished, end.awaited = true, nil
 	a.abandonSleep()
 	errs := append(slices.Clone(a.debug.overruns), unchecked, a.leaks(), unsaved)
 	if a.resident != nil {

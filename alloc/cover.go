@@ -93,7 +93,7 @@ func (c *cover) forOthers(own *ledger.Pool) (bytes int64) {
 	}
 	for p, taken := range covered {
 		if p != own && p != nil {
-			bytes += min(taken, p.SetAside())
+			bytes += min(taken, p.Owed())
 		}
 	}
 	return bytes

@@ -67,9 +67,14 @@ func (a *Allocator) mirrorUpTo(q *Queue, holds uint64) *mirror {
 	return m
 }
 
-// sweepMirrors ends the mirrors of queues that are closed and have finished, each time that there
-// are twice as many. Nothing else looks at them for as long as all requests are warm.
-func (a *Allocator) sweepMirrors() {
+// sweepMirrors keeps the mirrors small, as nothing else looks at them while all requests are warm.
+// It polls that of user if it has many stamps. Each time that there are twice as many mirrors, it
+// ends those of queues that are closed and have finished.
+func (a *Allocator) sweepMirrors(user *Queue) {
+	const manyStamps = 1024
+	if m := a.mirrors[user]; m != nil && len(m.unlinked) >= manyStamps && a.err == nil {
+		_ = m.Poll()
+	}
 	if len(a.mirrors) < 2*a.mirrorsKept+manyQueues || a.err != nil {
 		return
 	}

@@ -274,6 +274,8 @@ func (s *scratch) TicketEnded() {
 func (s *scratch) release(t *space.Taker[owner]) {
 	if s.remaining.Empty() {
 		s.a.space.Advance(t, t.Open())
+		t.ForgetOrder() // or each scratch would keep the one before it
+		s.inherited = nil
 	}
 	for work := range s.remaining.All() {
 		if q := queueOf(work); q != nil && s.remaining.Every(q.taker.Allows) {

@@ -79,17 +79,32 @@ func (a *Allocator) recountScratch() {
 		}
 	}
 	for k := range a.sleep.stocks {
-		k.parkUpTo(reserved[k])
+		k.parkUpTo(0)
 	}
+	reserved.park()
 	a.announceAll()
 }
 
 // park counts the shares as parked, as far as their stocks have bytes that are asleep.
 func (s shares) park() (undo func()) {
 	added := shares{}
+	add := func(k *stock, most int64) int64 {
+		bytes := min(most, bytesOf(k.asleep))
+		k.parkUpTo(bytesOf(k.parked) + bytes)
+		added[k] += bytes
+		return bytes
+	}
+	left := shares{}
 	for k, bytes := range s {
-		added[k] = min(bytes, bytesOf(k.asleep))
-		k.parkUpTo(bytesOf(k.parked) + added[k])
+		left[k] = bytes - add(k, bytes)
+	}
+	// A stock that has taken over the memory of a closed pool may have left that pool its parcels.
+	for k, bytes := range left {
+		for _, other := range k.stocks {
+			if other.lapsed() {
+				bytes -= add(other, bytes)
+			}
+		}
 	}
 	return func() {
 		for k, bytes := range added {

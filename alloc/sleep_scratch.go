@@ -183,6 +183,8 @@ func (t *attempt) replace(absent *absence) error {
 	if err != nil {
 		undo()
 		c.scratch = absent.shares
+		a.announce(t.heap.account)
+		t.seen++ // that is no news to this request
 		return err
 	}
 	t.heap.account.Reserve(size)

@@ -44,7 +44,7 @@ func (q *Queue) declareUse(buf Buffer) (prior ticket, err error) {
 	a, capture := buf.allocator(), q.settledCapture()
 	err = q.a.visit(a, func() error {
 		if q.a != a {
-			a.sweepMirrors()
+			a.sweepMirrors(q)
 		}
 		b, err := q.checkUse(buf, capture)
 		switch {

@@ -84,8 +84,11 @@ func (p *Pool) AwaitPages(bytes int64) {
 	p.renew()
 }
 
-// IsOwed reports whether p, which may be nil, has bytes set aside that its own freed pages will not cover.
-func (p *Pool) IsOwed(bytes int64) bool { return p != nil && bytes <= p.setAside-p.returning }
+// Owed returns the bytes that p has set aside, and that its own freed pages will not cover.
+func (p *Pool) Owed() int64 { return p.setAside - p.returning }
+
+// IsOwed reports whether p, which may be nil, is owed bytes.
+func (p *Pool) IsOwed(bytes int64) bool { return p != nil && bytes <= p.Owed() }
 
 // Regains returns how much more p, which may be nil, has set aside once bytes of it are no longer parked.
 func (p *Pool) Regains(bytes int64) int64 {

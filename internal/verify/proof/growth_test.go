@@ -36,12 +36,8 @@ var loops = map[string]func(r, peer *rig.Rig, kept alloc.Buffer) error{
 		return errors.Join(q.Fill(buf, 1), r.Free(buf), q.Close())
 	},
 	"peer's queue named in Use of a cancelled buffer": func(r, peer *rig.Rig, _ alloc.Buffer) error {
-		q, gate := peer.Queue(), r.NewTimeline()
-		buf, err := r.AllocOrdered(alloc.Request{Queue: r.Q1, Size: kib}, after(gate.At(1)))
-		err = errors.Join(err, r.Use(q, buf), r.Free(buf))
-		gate.Fail(rig.ErrInjected)
-		assert.ErrorIs(r.T, r.Q1.Synchronize(r.T.Context()), rig.ErrInjected)
-		return errors.Join(err, q.Close())
+		q := peer.Queue()
+		return errors.Join(cancelOrdered(r, q), q.Close())
 	},
 	"queue that uses a lasting buffer": func(r, _ *rig.Rig, kept alloc.Buffer) error {
 		q := r.Queue()
@@ -69,6 +65,10 @@ var loops = map[string]func(r, peer *rig.Rig, kept alloc.Buffer) error{
 		g, err := r.Q1.BeginCapture()
 		return errors.Join(err, r.Free(r.Take(r.Q1, 256*kib)), g.End(), g.Launch(r.Q2), g.Close())
 	},
+	"graph that is launched where it was captured": func(r, _ *rig.Rig, _ alloc.Buffer) error {
+		g, err := r.Q1.BeginCapture()
+		return errors.Join(err, r.Free(r.Take(r.Q1, 256*kib)), g.End(), g.Launch(r.Q1), g.Close())
+	},
 	"graph that sleeps and never wakes": func(r, _ *rig.Rig, _ alloc.Buffer) error {
 		g, err := r.Q1.BeginCapture()
 		return errors.Join(err, r.Free(r.Take(r.Q1, 256*kib)), g.End(), r.Sleep(r.T.Context(), alloc.DropContents), g.Close())
@@ -95,6 +95,16 @@ var loops = map[string]func(r, peer *rig.Rig, kept alloc.Buffer) error{
 	"upload": func(r, _ *rig.Rig, kept alloc.Buffer) error {
 		return r.Q1.Upload(r.T.Context(), kept, make([]byte, kib))
 	},
+}
+
+// cancelOrdered frees an ordered buffer that user is named for, and that never gets memory.
+func cancelOrdered(r *rig.Rig, user *alloc.Queue) error {
+	gate := r.NewTimeline()
+	buf, err := r.AllocOrdered(alloc.Request{Queue: r.Q1, Size: kib}, after(gate.At(1)))
+	err = errors.Join(err, r.Use(user, buf), r.Free(buf))
+	gate.Fail(rig.ErrInjected)
+	assert.ErrorIs(r.T, r.Q1.Synchronize(r.T.Context()), rig.ErrInjected)
+	return err
 }
 
 // relay orders to after from.
@@ -172,6 +182,31 @@ func TestScaleManyPeerQueuesGiveTheirBuffersBackOnceTheyHaveFinished(t *testing.
 				assert.LessOrEqual(t, r.Reserved(), int64(4*mib))
 			}
 		}
+	})
+}
+
+func TestScaleAllocatorsThatEachWaitForTheLastKeepNothing(t *testing.T) {
+	rig.InBubble(t, rig.Setup{}, func(_ *testing.T, r *rig.Rig) {
+		last := r.Allocator
+		bounded(r, 60, func(int) {
+			a, err := alloc.New(r.Sim, alloc.Options{})
+			r.OK(err)
+			r.OK(relay(last.DefaultQueue(), a.DefaultQueue()))
+			if last != r.Allocator {
+				r.OK(last.Close())
+			}
+			last = a
+		})
+		r.OK(last.Close())
+	})
+}
+
+func TestScaleCancelledBuffersOfALastingPeerQueueKeepNothing(t *testing.T) {
+	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		peer := r.Peer()
+		bounded(r, sized(3000, 45_000, 300_000), func(int) {
+			check(t, errors.Join(cancelOrdered(r, peer.Q1), peer.Q1.Synchronize(t.Context())))
+		})
 	})
 }
 

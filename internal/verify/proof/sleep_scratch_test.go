@@ -219,3 +219,75 @@ func TestLivenessWakeOfScratchWaitsForTheFreesOfAnotherKind(t *testing.T) {
 		assert.NoError(t, r.Wake(r.Patient()))
 	})
 }
+
+func TestLimitHoldsWhenTheScratchOfAnExactPoolWakesBesideItsFreedPages(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		p := r.Guarantee(64 * mib)
+		r.Drop(r.Take(r.Q1, 16*mib))
+		g, err := r.Q1.BeginCapture()
+		r.OK(err)
+		r.FailNext(1, rig.ErrInjected, "Map") // so that p has scratch, but has never had an ordinary buffer
+		require.ErrorIs(t, rig.ErrOf(p.Alloc(r.Q1, 32*mib)), rig.ErrInjected)
+		r.OK(errors.Join(g.End(), r.Sleep(r.Patient(), alloc.DropContents)))
+		r.Take(r.Q1, 64*mib)
+		cache, err := r.NewGrowable(r.Patient(), alloc.Request{Queue: r.Q2, Pool: p, Size: 64 * mib}, 64*mib)
+		r.OK(err)
+		r.Kernel(r.Q2, cache.Buffer(), alloctest.Write, 0)
+		r.Stall(r.Q2)
+		r.Drop(cache.Buffer())
+		require.ErrorIs(t, r.Wake(r.Briefly()), alloc.ErrOutOfMemory)
+		assert.LessOrEqual(t, r.Stats().Device.PeakReserved, int64(128*mib))
+	})
+}
+
+func TestGuaranteeIsNotLostToWakingScratchThatAClosedPoolHasLeft(t *testing.T) {
+	rig.InBubble(t, rig.Limited(176*mib), func(t *testing.T, r *rig.Rig) {
+		group, err := r.NewGraphGroup(alloc.GraphGroupOptions{})
+		r.OK(err)
+		capture := func(p *alloc.Pool, size int64) {
+			g, err := group.BeginCapture(r.Q1)
+			r.OK(errors.Join(err, r.Free(r.Request(alloc.Request{Queue: r.Q1, Pool: p, Size: size})), g.End()))
+		}
+		old := r.Guarantee(48 * mib)
+		capture(nil, 32*mib)
+		r.Take(r.Q1, 8*mib)
+		capture(old, 48*mib)
+		r.OK(old.Close())
+		capture(nil, 48*mib)
+		p := r.Guarantee(64 * mib)
+		r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+		proceed := r.BlockNext("Stream.Copy")
+		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+		offerIdleBudget(r, p, 64*mib)
+		proceed()
+		assert.NoError(t, errors.Join(wake.Err(), rig.ErrOf(p.Alloc(r.Q2, 64*mib))))
+	})
+}
+
+func TestWaitingRequestLearnsThatAPageOfScratchWasRefused(t *testing.T) {
+	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
+		graphWithScratch(r, 2*mib)
+		p := r.Guarantee(64 * mib)
+		r.OK(r.Sleep(r.Patient(), alloc.DropContents))
+		r.Take(r.Q2, 62*mib)
+		own, refuse := r.Request(alloc.Request{Queue: r.Q2, Pool: p, Size: 64 * mib}), make(chan struct{})
+		release := r.Stall(r.Q2)
+		r.Kernel(r.Q2, own, alloctest.Write, 0)
+		r.Sim.SetHook(func(method string) error {
+			if method != "NewPage" {
+				return nil
+			}
+			<-refuse
+			return alloc.ErrOutOfMemory
+		})
+		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+		r.Drop(own)
+		waiter := rig.Start(func() error {
+			return rig.ErrOf(r.AllocWith(r.Patient(), alloc.Request{Queue: r.Q2, Size: 2 * mib, Wait: true}))
+		})
+		close(refuse)
+		assert.False(t, waiter.Blocked())
+		release()
+		assert.ErrorIs(t, wake.Err(), alloc.ErrOutOfMemory)
+	})
+}
