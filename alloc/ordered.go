@@ -154,6 +154,9 @@ func (q *Queue) freeOutOfTurn(buf Buffer, wait []Point) {
 		for _, p := range wait {
 			signallers = append(signallers, p.unfinishedSignallers()...)
 		}
+		for _, signaller := range signallers {
+			a.sweepMirrors(signaller)
+		}
 		b, p := buf.doomedPart()
 		if p != nil {
 			p.users = append(p.users, signallers...)

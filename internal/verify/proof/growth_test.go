@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"sync"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/assert"
@@ -38,6 +39,18 @@ var loops = map[string]func(r, peer *rig.Rig, kept alloc.Buffer) error{
 	"peer's queue named in Use of a cancelled buffer": func(r, peer *rig.Rig, _ alloc.Buffer) error {
 		q := peer.Queue()
 		return errors.Join(cancelOrdered(r, q), q.Close())
+	},
+	"peer's queue that was to signal the free of a cancelled buffer": func(r, peer *rig.Rig, _ alloc.Buffer) error {
+		q, ready, used := peer.Queue(), r.NewTimeline(), r.NewTimeline()
+		buf, err := r.AllocOrdered(alloc.Request{Queue: r.Q1, Size: kib}, after(ready.At(1)))
+		err = errors.Join(err, q.WaitFor(ready.At(2)), q.Signal(used.At(1)), r.FreeOrdered(r.Q2, buf, after(used.At(1))))
+		used.Fail(rig.ErrInjected)
+		assert.ErrorIs(r.T, r.Q2.Synchronize(r.T.Context()), rig.ErrInjected)
+		synctest.Wait()
+		ready.Fail(rig.ErrInjected)
+		assert.ErrorIs(r.T, r.Q1.Synchronize(r.T.Context()), rig.ErrInjected)
+		assert.ErrorIs(r.T, q.Synchronize(r.T.Context()), rig.ErrInjected)
+		return errors.Join(err, q.Close())
 	},
 	"queue that uses a lasting buffer": func(r, _ *rig.Rig, kept alloc.Buffer) error {
 		q := r.Queue()
