@@ -24,7 +24,10 @@ type task struct {
 	passive bool
 
 	// The rest applies only if the task is held back, and is optional.
-	skip func(error)   // called in place of run, or after run has failed
+
+	// skip is called in place of run, or after run has failed. It must keep the lock, or
+	// a Synchronize could end the failure before the tasks behind this one are skipped.
+	skip func(error)
 	done chan struct{} // closed as it leaves the backlog
 	// prior is the work of earlier owners. The task declares a use of their memory,
 	// which lasts, so the queue is ordered after them even if it is skipped.

@@ -27,6 +27,7 @@ type mirror struct {
 	heldFrom uint64
 	latest   position // of the queue, at the latest ticket
 	unlinked []stamp  // oldest first
+	sweeping bool     // a goroutine polls it, to be rid of those
 
 	// The peer's lock guards the rest.
 	links    []link // unfinished, oldest first
@@ -68,14 +69,21 @@ func (a *Allocator) mirrorUpTo(q *Queue, holds uint64) *mirror {
 }
 
 // sweepMirrors keeps the mirrors small, as nothing else looks at them while all requests are warm.
-// It polls that of user if it has many stamps. Each time that there are twice as many mirrors, it
-// ends those of queues that are closed and have finished.
+// It has that of user polled if it has many stamps. Each time that there are twice as many mirrors,
+// it ends those of queues that are closed and have finished. It keeps the lock.
 func (a *Allocator) sweepMirrors(user *Queue) {
 	const manyStamps = 1024
-	if m := a.mirrors[user]; m != nil && len(m.unlinked) >= manyStamps && a.err == nil {
-		_ = m.Poll()
+	if a.err != nil {
+		return
 	}
-	if len(a.mirrors) < 2*a.mirrorsKept+manyQueues || a.err != nil {
+	if m := a.mirrors[user]; m != nil && len(m.unlinked) >= manyStamps && !m.sweeping {
+		m.sweeping = true
+		a.spawn(func() {
+			_ = m.Poll()
+			m.sweeping = false
+		})
+	}
+	if len(a.mirrors) < 2*a.mirrorsKept+manyQueues {
 		return
 	}
 	for q, m := range a.mirrors {

@@ -132,6 +132,7 @@ var mutations = []mutation{
 	{"a closed pool's scratch passes for room", named + "ClosedPoolHasLeft", "alloc/sleep_parked.go", "if other.lapsed() {", "if false {"},
 	{"a refused page of scratch is not announced", named + "ScratchWasRefused", "alloc/sleep_scratch.go", "a.announce(t.heap.account)\n\t\tt.seen++", ""},
 	{"a skipped free keeps its signaller's mirror", named + "SteadyLoops/to_signal", "alloc/ordered.go", "a.sweepMirrors(signaller)", "_ = signaller"},
+	{"a skipped free lets its queue resume", named + "HasAPeerPolled", "alloc/peer.go", "m.sweeping = true", "_ = m.Poll()"},
 	{"a download's event passes for being ahead of an allocation", model, "alloc/staging.go", "!p.arrived.recorded()", "p.held != nil"},
 	{"live staging passes for room under a lowered limit", named + "LoweredLimitHasNoRoom", "alloc/staging.go", "live+t.requested > host.Most()", "live < 0"},
 	{"a wake returns before its copies end", model, "alloc/wake.go", "cmp.Or(s.finishCopies(), err)", "cmp.Or(err)"},
