@@ -25,6 +25,7 @@ type mirror struct {
 	// heldFrom, if not 0, is the first number that could not be awaited when the
 	// peer was last asked.
 	heldFrom uint64
+	heard    uint64   // the answer that said so
 	latest   position // of the queue, at the latest ticket
 	unlinked []stamp  // oldest first
 	sweeping bool     // a goroutine polls it, to be rid of those
@@ -33,6 +34,7 @@ type mirror struct {
 	links    []link // unfinished, oldest first
 	linked   uint64 // the highest number that has had a link
 	finished uint64
+	answers  uint64 // numbers them, as they may come back in another order
 }
 
 // A position is how many holds and batches a queue has begun, and its open number.
@@ -155,7 +157,7 @@ func (l link) submitted() (work ticket, ok bool) {
 func (m *mirror) ask(ctx context.Context, f func(context.Context) error) error {
 	m.cut()
 	a, q, named, stamps := m.a, m.queue, m.track.Named(), m.unlinked
-	var finished, heldFrom uint64
+	var finished, heldFrom, answer uint64
 	err := a.visit(q.a, func() error {
 		m.link(stamps)
 		err := q.a.serveGuest(ctx, f)
@@ -165,13 +167,16 @@ func (m *mirror) ask(ctx context.Context, f func(context.Context) error) error {
 		for len(m.links) > 0 && m.links[0].work.Done() {
 			m.finished, m.links = m.links[0].number, m.links[1:]
 		}
-		finished, heldFrom = m.finished, m.firstHeld()
+		m.answers++
+		finished, heldFrom, answer = m.finished, m.firstHeld(), m.answers
 		return err
 	})
 	for len(m.unlinked) > 0 && m.unlinked[0].number <= named {
 		m.unlinked = m.unlinked[1:]
 	}
-	m.heldFrom = heldFrom
+	if answer > m.heard {
+		m.heldFrom, m.heard = heldFrom, answer
+	}
 	m.advance(finished)
 	return err
 }

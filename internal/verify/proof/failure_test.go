@@ -396,27 +396,3 @@ func TestFailureOfAQueueTiesAnOrderedFreeToNothingButTheSkippedEvent(t *testing.
 		assert.EqualValues(t, 64*mib, r.Reserved())
 	})
 }
-
-func TestFailureSkipsAllHeldBackWorkWhileAFreeHasAPeerPolled(t *testing.T) {
-	rig.InBubble(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
-		peer, tmp, used := r.Peer(), r.Buffer(r.Q1, kib), make([]alloc.Buffer, 1100)
-		for i := range used {
-			used[i] = r.Buffer(r.Q2, kib)
-			r.OK(r.Use(peer.Q1, used[i]))
-		}
-		for _, buf := range used { // each free leaves a stamp
-			e, err := peer.Q1.Record()
-			r.OK(errors.Join(err, e.Close(), r.Free(buf)))
-		}
-		gate, never, read, done := r.NewTimeline(), r.NewTimeline(), r.NewTimeline(), r.NewTimeline()
-		r.OK(errors.Join(peer.Q1.WaitFor(never.At(1)), peer.Q1.Signal(read.At(1)), r.Q1.WaitFor(gate.At(1))))
-		synchronize := rig.Start(func() error { return r.Q1.Synchronize(t.Context()) })
-		r.OK(errors.Join(r.FreeOrdered(r.Q1, tmp, after(read.At(1))), r.Q1.Signal(done.At(1))))
-		proceed := peer.BlockNext("Mark.Done")
-		read.Fail(rig.ErrInjected)
-		gate.Fail(rig.ErrInjected)
-		require.ErrorIs(t, synchronize.Err(), rig.ErrInjected)
-		proceed()
-		assert.ErrorIs(t, done.Wait(t.Context(), 1), rig.ErrInjected)
-	})
-}

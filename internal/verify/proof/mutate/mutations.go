@@ -133,6 +133,7 @@ var mutations = []mutation{
 	{"a refused page of scratch is not announced", named + "ScratchWasRefused", "alloc/sleep_scratch.go", "a.announce(t.heap.account)\n\t\tt.seen++", ""},
 	{"a skipped free keeps its signaller's mirror", named + "SteadyLoops/to_signal", "alloc/ordered.go", "a.sweepMirrors(signaller)", "_ = signaller"},
 	{"a skipped free lets its queue resume", named + "HasAPeerPolled", "alloc/peer.go", "m.sweeping = true", "_ = m.Poll()"},
+	{"an older answer of a peer replaces a newer one", named + "LatePoll", "alloc/peer.go", "answer > m.heard", "answer > 0"},
 	{"a download's event passes for being ahead of an allocation", model, "alloc/staging.go", "!p.arrived.recorded()", "p.held != nil"},
 	{"live staging passes for room under a lowered limit", named + "LoweredLimitHasNoRoom", "alloc/staging.go", "live+t.requested > host.Most()", "live < 0"},
 	{"a wake returns before its copies end", model, "alloc/wake.go", "cmp.Or(s.finishCopies(), err)", "cmp.Or(err)"},
