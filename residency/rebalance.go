@@ -25,12 +25,14 @@ func (s *Set) Rebalance() error {
 	if ask == nil || *ask == nil {
 		return nil
 	}
+	question := s.questions.Add(1)
 	idle := (*ask)()
 	s.mu.Lock()
 	defer s.unlock()
-	if s.driver == nil {
+	if s.driver == nil || question < s.answered { // an older answer would undo a newer one
 		return nil
 	}
+	s.answered = question
 	err := s.displace(idle)
 	s.admit() // a small one need not have left, if a large one had to
 	if !s.staged {

@@ -86,3 +86,22 @@ func TestPairingSurvivesAFailureWhileRebalancing(t *testing.T) {
 		})
 	}
 }
+
+func TestLateListOfIdleMembersUndoesNoLaterOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, d := open(t, residency.Options{Cap: 30 * mib})
+		require.NoError(t, s.Add(b, c))
+		answer := make(chan struct{})
+		s.ReportIdle(func() []residency.Member {
+			<-answer
+			return []residency.Member{c}
+		})
+		go func() { assert.NoError(t, s.Rebalance()) }()
+		synctest.Wait()
+		s.ReportIdle(listing(b))
+		require.NoError(t, s.Rebalance())
+		close(answer)
+		synctest.Wait()
+		assert.True(t, d.holds(c) && !d.holds(b))
+	})
+}

@@ -55,13 +55,15 @@ type Set struct {
 	published atomic.Pointer[Stats]
 	crowded   atomic.Bool // the cap leaves a member out
 	idle      atomic.Pointer[func() []Member]
+	questions atomic.Uint64 // numbers the calls of idle
 
-	mu      sync.Mutex // held across driver calls
-	driver  Driver     // nil once closed
-	members map[Member]state
-	queue   []Member // the waiting members, oldest first
-	staged  bool     // the driver has changes to commit
-	stats   Stats
+	mu       sync.Mutex // held across driver calls
+	driver   Driver     // nil once closed
+	members  map[Member]state
+	queue    []Member // the waiting members, oldest first
+	staged   bool     // the driver has changes to commit
+	answered uint64   // the latest question whose answer it has followed
+	stats    Stats
 }
 
 // New returns an empty set over the native one that open creates, such as a
