@@ -189,3 +189,23 @@ func TestCaptureThatBarsASignalOfTheDefaultQueueOnlyFailsThat(t *testing.T) {
 		r.Buffer(r.Q1, mib)
 	})
 }
+
+func TestOrderUseBesideACaptureThatFailsToBegin(t *testing.T) {
+	rig.EachSim(t, rig.Setup{}, func(t *testing.T, r *rig.Rig) {
+		r.Drop(r.Take(r.Q2, mib))
+		buf, refuse := r.Buffer(r.Q2, mib), make(chan struct{})
+		r.Sim.SetHook(func(method string) error {
+			if method != "Stream.BeginCapture" {
+				return nil
+			}
+			<-refuse
+			return rig.ErrInjected
+		})
+		begin := rig.Begin(r.Q1.BeginCapture)
+		use := rig.Start(func() error { return r.Use(r.Q1, buf) })
+		close(refuse)
+		require.ErrorIs(t, begin.Err(), rig.ErrInjected)
+		r.OK(use.Err())
+		r.Kernel(r.Q1, buf, alloctest.Write, 1) // a race, unless Use has ordered Q1
+	})
+}

@@ -174,7 +174,7 @@ var mutations = []mutation{
 	{"Close drains a queue that a capture bars", model, "alloc/drain.go", "q.capture != nil && !end.workEnded()", "false"},
 	{"a request waits for an alignment that the reserve lacks", named + "FixedReserveLacks", "alloc/demand.go", "h.pageBytes() > 0", "true"},
 	{"a branch forgets a Use before its fork", model, "alloc/event.go", "return e.junction.graph.followEarlyUses(q)", "return nil"},
-	{"Use trusts a capture that may fail to begin", model, "alloc/capture.go", "q.capture.branchOf(q) < 0 {", "false {"},
+	{"Use trusts a capture that may fail to begin", named + "FailsToBegin", "alloc/capture.go", "q.capture.branchOf(q) < 0 {", "false {"},
 	{"a refused launch waits for the capture", model, "alloc/graphgroup.go", "g.order.last = q.committed()", "g.order.last = q.taker.Now()"},
 	{"a capture refuses an event that has finished", model, "alloc/order.go", "captured && number >", "false && number >"},
 	{"a graph beside a sleeping pool forgets its launches", named + "BesideASleepingPool", "alloc/graph.go", "slices.Contains(g.queue.a.sleep.scratches, g.scratch)", "g.asleep()"},
