@@ -34,17 +34,22 @@ func offerIdleBudget(r *rig.Rig, p *alloc.Pool, budget int64) {
 	r.TakeAll(r.Q2, 8*mib)
 }
 
+// checkGuaranteeDuringWake checks that others cannot take the idle budget of a guarantee while a wake copies.
+func checkGuaranteeDuringWake(t *testing.T, r *rig.Rig) {
+	p := r.Guarantee(64 * mib)
+	r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
+	proceed := r.BlockNext("Stream.Copy")
+	wake := rig.Start(func() error { return r.Wake(r.Patient()) })
+	offerIdleBudget(r, p, 64*mib)
+	proceed()
+	assert.NoError(t, errors.Join(wake.Err(), rig.ErrOf(p.Alloc(r.Q2, 64*mib))))
+}
+
 func TestGuaranteeIsNotLostToScratchThatAWakeHasRestored(t *testing.T) {
 	rig.InBubble(t, rig.Limited(128*mib), func(t *testing.T, r *rig.Rig) {
 		graphWithScratch(r, 32*mib)
 		r.Take(r.Q1, 8*mib)
-		p := r.Guarantee(64 * mib)
-		r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
-		proceed := r.BlockNext("Stream.Copy")
-		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
-		offerIdleBudget(r, p, 64*mib)
-		proceed()
-		assert.NoError(t, errors.Join(wake.Err(), rig.ErrOf(p.Alloc(r.Q2, 64*mib))))
+		checkGuaranteeDuringWake(t, r)
 	})
 }
 
@@ -254,13 +259,7 @@ func TestGuaranteeIsNotLostToWakingScratchThatAClosedPoolHasLeft(t *testing.T) {
 		capture(old, 48*mib)
 		r.OK(old.Close())
 		capture(nil, 48*mib)
-		p := r.Guarantee(64 * mib)
-		r.OK(r.Sleep(r.Patient(), alloc.KeepContents))
-		proceed := r.BlockNext("Stream.Copy")
-		wake := rig.Start(func() error { return r.Wake(r.Patient()) })
-		offerIdleBudget(r, p, 64*mib)
-		proceed()
-		assert.NoError(t, errors.Join(wake.Err(), rig.ErrOf(p.Alloc(r.Q2, 64*mib))))
+		checkGuaranteeDuringWake(t, r)
 	})
 }
 
